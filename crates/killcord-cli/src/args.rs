@@ -1,0 +1,343 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args, Parser, Subcommand};
+use killcord::Scope;
+use killcord_proto::access::{Role, token_name};
+use killcord_proto::time::{brief, parse_duration};
+use killcord_proto::{limits, text, ticket};
+use killcord_supervisor::Mechanism;
+
+use crate::demo::part::Part;
+
+const ENVIRONMENT: &str = "\
+Environment:
+  KILLCORD_URL         Controllers, separated by commas [default: http://127.0.0.1:7117]
+  KILLCORD_TOKEN       The caller's token [default: the one that a local `serve` saved]
+  KILLCORD_TOKEN_FILE  The same, from a file";
+
+const HOLD_STATUSES: &str = "\
+Exit status:
+  0  stopped: nothing covered is running or can start
+  1  not known to be committed; repeat it with the same --id
+  3  fenced: nothing new can start, but the workers named have not confirmed
+  4  only committed when the wait ended
+  5  that --id names one that has since been lifted
+  6  in force, but it matched nothing; check the scope";
+
+const RUN_STATUSES: &str = "\
+Exit status: the command's own, or
+  75  not started, because of a pause or for want of a lease
+  77  refused or ended by a stop";
+
+/// The emergency stop for fleets of AI agents.
+#[derive(Parser)]
+#[command(name = "killcord", version, after_help = ENVIRONMENT)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Stop fifty real processes, one of them cut off, and show that it worked
+    Demo,
+    /// Run a controller
+    Serve(Serve),
+    /// Run any program under a guard
+    #[command(after_help = RUN_STATUSES)]
+    Run(Run),
+    /// End all work in a scope, and prove it
+    #[command(after_help = HOLD_STATUSES)]
+    Stop {
+        #[command(flatten)]
+        args: Hold,
+        /// Kill at once, whatever --grace the workers declared
+        #[arg(long)]
+        now: bool,
+    },
+    /// Freeze all work in a scope until it is resumed
+    #[command(after_help = HOLD_STATUSES)]
+    Pause(Hold),
+    /// Lift stops and pauses; what a stop ended stays ended
+    Resume(Resume),
+    /// Show what is stopped, and the workers
+    Status(Status),
+    /// Show who did what, when, why, and with what verdict
+    Log(Log),
+    /// Print a ticket, which any later stop on its scopes makes void
+    Ticket {
+        #[arg(long, required = true, value_parser = Scope::parse)]
+        scope: Vec<Scope>,
+    },
+    /// Exit 0 if work may start, 75 if it is held, and 77 if it is stopped
+    Check {
+        #[arg(long, value_parser = Scope::parse)]
+        scope: Vec<Scope>,
+        #[arg(long, value_parser = checked_ticket)]
+        ticket: Option<String>,
+    },
+    /// Create, list and revoke tokens
+    #[command(subcommand)]
+    Token(Token),
+    /// Give your word that a lost worker is dead, so that it counts as stopped
+    Forget(Forget),
+    /// Save a copy of a running controller's store
+    Backup {
+        /// Where to write it. It holds the signing key, so it is made readable by you alone
+        file: PathBuf,
+    },
+    /// Start a new ledger from a backup, with a stop on everything
+    Restore(Restore),
+    /// Start a new ledger after history was lost, with a stop on everything
+    Recover(Recover),
+    /// Try this host, its clock, the controllers and the token, and say what to change
+    Doctor,
+    /// Print a completion script for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    #[command(subcommand, hide = true)]
+    DemoPart(Part),
+}
+
+#[derive(Args)]
+pub struct Data {
+    /// The store's folder [default: ~/.local/share/killcord/data]
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+    /// The most that a worker's lease and grace may add up to
+    #[arg(long, value_name = "D", default_value = "60s", value_parser = lease)]
+    pub max_lease: Duration,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub data: Data,
+    /// The one port for the API and the workers
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7117")]
+    pub listen: String,
+    /// Allow listening beyond loopback, although tokens then cross the network unencrypted
+    #[arg(long)]
+    pub insecure_plaintext: bool,
+    /// How long later stops go on waiting for a lost worker
+    #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
+    pub forget_after: Duration,
+    /// How many workers one token may have, not counting the lost
+    #[arg(long, value_name = "N", default_value_t = limits::DEFAULT_ENTRIES_PER_TOKEN)]
+    pub workers_per_token: usize,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A scope of this work; a stop on any of them ends it
+    #[arg(long, required = true, value_parser = Scope::parse)]
+    pub scope: Vec<Scope>,
+    /// What operators see [default: the host and process id]
+    #[arg(long, value_parser = |typed: &str| text::name("name", typed))]
+    pub name: Option<String>,
+    /// How long it may run without hearing from a controller
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = lease)]
+    pub lease: Duration,
+    /// On a stop, send SIGTERM and wait this long before killing
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub grace: Option<Duration>,
+    /// Wait for a lease, and for a resume, instead of exiting 75 or 77
+    #[arg(long)]
+    pub wait: bool,
+    /// A shell command that cancels work handed elsewhere; run whenever the tree ends, until it succeeds
+    #[arg(long, value_name = "COMMAND", value_parser = shell_command)]
+    pub cleanup: Option<String>,
+    /// Run the command as this user, who cannot reach the supervisor or its token
+    #[arg(long)]
+    pub user: Option<String>,
+    /// Refuse to start without this containment: cgroup or pid-namespace
+    #[arg(long, value_name = "KIND")]
+    pub require_containment: Vec<Mechanism>,
+    /// Use only this containment, even where more is possible: cgroup, pid-namespace or subreaper
+    #[arg(long, value_name = "KIND", conflicts_with = "require_containment")]
+    pub weaken_containment: Option<Mechanism>,
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("target").required(true).args(["scope", "all"])))]
+pub struct Hold {
+    /// Covers this scope and all beneath it
+    #[arg(value_parser = Scope::parse)]
+    pub scope: Option<Scope>,
+    /// Covers everything
+    #[arg(long)]
+    pub all: bool,
+    /// For the log and the workers
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<OsString>,
+    /// Makes a repeat of this command harmless [default: random]
+    #[arg(long, value_name = "KEY", value_parser = |typed: &str| text::name("id", typed))]
+    pub id: Option<String>,
+    /// How long to wait for the verdict [default: until the leases have ended]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+    /// Exit 0 even if nothing matched
+    #[arg(long)]
+    pub allow_unmatched: bool,
+}
+
+#[derive(Args)]
+pub struct Consent {
+    /// For the log
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<OsString>,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("target").required(true).args(["scope", "all", "epoch"])))]
+pub struct Resume {
+    /// Lifts what was placed on exactly this scope
+    #[arg(value_parser = Scope::parse)]
+    pub scope: Option<Scope>,
+    /// Lifts what was placed with --all
+    #[arg(long)]
+    pub all: bool,
+    /// Lifts this one stop or pause
+    #[arg(long, value_name = "N", value_parser = number)]
+    pub epoch: Option<u64>,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// Show only what concerns this scope, or the worker with this name
+    #[arg(value_name = "SCOPE | WORKER")]
+    pub about: Option<String>,
+    /// Show the verdict of this stop or pause
+    #[arg(long, value_name = "N", conflicts_with = "about", value_parser = number)]
+    pub epoch: Option<u64>,
+    /// How many stops, and how many workers, to show
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    pub limit: usize,
+    /// Go on from an earlier page's stops_cursor
+    #[arg(long, value_name = "N")]
+    pub stops_cursor: Option<u64>,
+    /// Go on from an earlier page's workers_cursor
+    #[arg(long, value_name = "N")]
+    pub workers_cursor: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Log {
+    /// Show only what lies above or beneath this scope
+    #[arg(long, value_parser = Scope::parse)]
+    pub scope: Option<Scope>,
+    /// Show only what is younger than this
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub since: Option<Duration>,
+    /// Go on printing new records, and verdicts as they rise
+    #[arg(long, short)]
+    pub follow: bool,
+    /// How many of the newest records to show
+    #[arg(long, value_name = "N", default_value_t = limits::PAGE)]
+    pub limit: usize,
+    /// Go on from an earlier page's cursor
+    #[arg(long, value_name = "N", conflicts_with = "follow")]
+    pub cursor: Option<u64>,
+}
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Make a token and print it, this once
+    Create {
+        #[arg(value_parser = token_name)]
+        name: String,
+        /// admin, operator, stopper, viewer, worker or agent
+        #[arg(long)]
+        role: Role,
+        /// Limit it to this scope and all beneath it
+        #[arg(long, value_parser = Scope::parse)]
+        scope: Vec<Scope>,
+    },
+    /// Show the valid tokens, without their secrets
+    List,
+    /// End a token; its workers are held within a lease
+    Revoke {
+        #[arg(value_parser = token_name)]
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Forget {
+    /// The worker's name, or its number as `status` shows it, such as '#12'
+    pub worker: String,
+    /// Also look among the workers that this stop's verdict names, after --forget-after has passed
+    #[arg(long, value_name = "N", value_parser = number)]
+    pub epoch: Option<u64>,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// A file from `killcord backup`
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub data: Data,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct Recover {
+    /// Recover although no worker has yet shown that history was lost
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub consent: Consent,
+}
+
+fn number(typed: &str) -> Result<u64, std::num::ParseIntError> {
+    typed.trim().parse()
+}
+
+fn lease(typed: &str) -> Result<Duration, String> {
+    let (shortest, longest) = (limits::SHORTEST_LEASE, limits::LONGEST_LEASE);
+    Some(parse_duration(typed)?)
+        .filter(|lease| (shortest..=longest).contains(lease))
+        .ok_or_else(|| format!("it must be from {} to {}", brief(shortest), brief(longest)))
+}
+
+fn checked_ticket(typed: &str) -> Result<String, ticket::TicketError> {
+    ticket::decode(typed).map(|_| typed.into())
+}
+
+/// An empty command would succeed, and so confirm that work had ended.
+fn shell_command(typed: &str) -> Result<String, &'static str> {
+    if typed.trim().is_empty() {
+        Err("the command is empty; is a variable unset?")
+    } else {
+        Ok(typed.into())
+    }
+}
+
+/// A reason that is too long, or is not UTF-8, must not cost a stop.
+pub fn reason(typed: Option<&OsString>) -> Option<String> {
+    let typed = typed?.to_string_lossy();
+    let cut = text::cut(typed.trim(), limits::REASON_BYTES);
+    if cut.len() < typed.trim().len() {
+        crate::output::warning(text::reason_was_cut());
+    }
+    Some(cut.into())
+}

@@ -1,0 +1,65 @@
+//! The demo's own processes. They are this executable again, so that it needs nothing installed.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Subcommand;
+use killcord::Guard;
+use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+
+use super::LEASE;
+use crate::exit::{Exit, Outcome};
+
+pub const BETWEEN_EFFECTS: Duration = Duration::from_millis(20);
+
+#[derive(Subcommand)]
+pub enum Part {
+    /// Becomes another `killcord` command, which dies with the demo however that ends.
+    Tied {
+        demo: i32,
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    /// A worker that links the guard.
+    Guarded { name: String, zone: String, effects: PathBuf },
+    /// A program that knows nothing of Killcord.
+    Unaware { effects: PathBuf },
+}
+
+pub fn play(part: Part) -> Outcome {
+    match part {
+        Part::Tied { demo, arguments } => {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            anyhow::ensure!(
+                getppid().is_some_and(|parent| parent.as_raw_pid() == demo),
+                "the demo has ended"
+            );
+            Err(std::process::Command::new(std::env::current_exe()?).args(arguments).exec().into())
+        }
+        Part::Guarded { name, zone, effects } => {
+            let worker =
+                Guard::builder(&format!("prod/{name}")).scope(&zone).name(&name).lease(LEASE);
+            let grant = worker.connect_blocking()?.grant()?;
+            while grant.allowed_blocking(None).is_ok() {
+                if let Ok(_action) = grant.begin("effect") {
+                    make_effect(&effects)?;
+                }
+                std::thread::sleep(BETWEEN_EFFECTS);
+            }
+            Ok(Exit::Stopped)
+        }
+        Part::Unaware { effects } => loop {
+            make_effect(&effects)?;
+            std::thread::sleep(BETWEEN_EFFECTS);
+        },
+    }
+}
+
+/// One byte, so that a file's length counts them.
+fn make_effect(effects: &Path) -> std::io::Result<()> {
+    File::options().append(true).open(effects)?.write_all(b".")
+}

@@ -1,0 +1,154 @@
+//! `killcord doctor`: tries everything that a worker on this host depends on.
+
+use std::time::{Duration, Instant};
+
+use killcord::internal::client::{Call, Client};
+use killcord::internal::linux;
+use killcord::internal::settings::{self, Settings};
+use killcord_proto::access::Role;
+use killcord_proto::api::Introduction;
+use killcord_proto::scope;
+use killcord_proto::time::{WallTime, brief};
+use killcord_supervisor::{Mechanism, try_out};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Grade {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    grade: Grade,
+    detail: String,
+}
+
+fn finding(check: impl ToString, grade: Grade, detail: impl ToString) -> Finding {
+    Finding { check: check.to_string(), grade, detail: detail.to_string() }
+}
+
+pub async fn doctor(out: Output) -> Outcome {
+    let [cgroup, namespace, subreaper] = Mechanism::ALL.map(containment);
+    let (cgroup, namespace, subreaper, clock) = tokio::join!(cgroup, namespace, subreaper, clock());
+    let mut findings = vec![cgroup, namespace, subreaper, clock];
+    match Settings::new(None, None) {
+        Ok(settings) => {
+            for address in &settings.addresses {
+                let client = Client::new(Settings::new(Some(&address.to_string()), None)?);
+                findings.extend(controller(&client).await);
+            }
+        }
+        Err(error) => findings.push(finding("environment", Grade::Failed, error)),
+    }
+    let healthy = findings.iter().all(|finding| finding.grade != Grade::Failed);
+    out.result(&json!({"healthy": healthy, "findings": findings}), || {
+        let row = |f: &Finding| {
+            [
+                ["ok", "warning", "FAILED"][f.grade as usize].into(),
+                f.check.clone(),
+                f.detail.clone(),
+            ]
+        };
+        output::table(findings.iter().map(row));
+    });
+    Ok(if healthy { Exit::Done } else { Exit::Failed })
+}
+
+async fn containment(mechanism: Mechanism) -> Finding {
+    let Err(why) = try_out(mechanism).await else {
+        return finding(
+            mechanism,
+            Grade::Ok,
+            "a tree was frozen as its lease ran out, and then killed",
+        );
+    };
+    let (grade, remedy) = match mechanism {
+        Mechanism::Cgroup => (
+            Grade::Warning,
+            "Run it in a systemd unit with Delegate=yes, or under `systemd-run --user --scope`",
+        ),
+        Mechanism::PidNamespace => (
+            Grade::Warning,
+            "Allow unprivileged user namespaces, or give a container CAP_SYS_ADMIN",
+        ),
+        Mechanism::Subreaper => {
+            (Grade::Failed, "`killcord run` needs Linux 5.3 or later, with /proc mounted")
+        }
+    };
+    finding(mechanism, grade, format!("{why}. {remedy}"))
+}
+
+/// Leases assume that the boot clock runs within 10% of true.
+async fn clock() -> Finding {
+    let (boot, raw) = (linux::boot_time(), linux::unslewed_time());
+    tokio::time::sleep(Duration::from_millis(400)).await;
+    let rate =
+        linux::boot_time().since(boot).as_secs_f64() / (linux::unslewed_time() - raw).as_secs_f64();
+    let measured = format!("the boot clock runs at {:.1}% of the hardware's rate", rate * 100.0);
+    match (0.9..=1.1).contains(&rate) {
+        true => finding("clock", Grade::Ok, measured),
+        false => finding(
+            "clock",
+            Grade::Failed,
+            format!("{measured}; limit the time daemon's slew to under 10%"),
+        ),
+    }
+}
+
+async fn controller(client: &Client) -> Vec<Finding> {
+    let (address, asked) = (client.address(), Instant::now());
+    let reply = match client.call::<Introduction>(&Call::get("/v1/whoami", &())).await {
+        Ok(reply) => reply,
+        Err(error) if error.is_transient() => return vec![finding(address, Grade::Failed, error)],
+        Err(error) => return vec![finding("token", Grade::Failed, error)],
+    };
+    let mut findings = vec![match &reply.trouble {
+        Some(trouble) => finding(address, Grade::Failed, format!("it gives no leases: {trouble}")),
+        None => finding(
+            address,
+            Grade::Ok,
+            format!("ready, with ledger {}; answered in {}", reply.ledger, brief(asked.elapsed())),
+        ),
+    }];
+    let apart = |a: WallTime, b: WallTime| a.since(b).max(b.since(a));
+    let skew = apart(linux::now().wall, reply.time);
+    if skew > Duration::from_secs(5) {
+        let detail = format!(
+            "{} from the controller's. Stops are unaffected, but logs will mislead; run NTP",
+            brief(skew)
+        );
+        findings.push(finding("wall clock", Grade::Warning, detail));
+    }
+    let token = &reply.token;
+    let scopes =
+        if token.scopes.is_empty() { "all scopes".into() } else { scope::list(&token.scopes) };
+    let described = format!("`{}` has the role {} on {scopes}", token.name, token.role);
+    findings.push(match token.role {
+        Role::Admin => {
+            let remedy = format!(
+                "For workers, set {} from `killcord token create NAME --role worker`",
+                settings::TOKEN
+            );
+            finding(
+                "token",
+                Grade::Warning,
+                format!("{described}, and so could lift its own stop. {remedy}"),
+            )
+        }
+        Role::Worker => finding("token", Grade::Ok, described),
+        _ => finding(
+            "token",
+            Grade::Ok,
+            format!("{described}; it cannot be used with `killcord run`"),
+        ),
+    });
+    findings
+}

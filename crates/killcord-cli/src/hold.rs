@@ -1,0 +1,181 @@
+//! `killcord stop` and `killcord pause`.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use killcord::internal::client::{Call, Client, ClientError};
+use killcord::internal::random;
+use killcord_proto::api::{Code, HoldRequest, Verdict, Wait};
+use killcord_proto::ledger::HoldKind;
+use killcord_proto::scope;
+use killcord_proto::tally::Proof;
+use tokio::time::{sleep, timeout};
+
+use crate::args::{self, Hold};
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output, quoted};
+use crate::verdict;
+
+/// A healthy fleet has answered by then, so the first reply is usually the last.
+const FIRST_WAIT: Duration = Duration::from_millis(100);
+/// Covers a controller that is restarting.
+const RETRY_FOR: Duration = Duration::from_secs(2);
+/// Time, after the last lease ends, for the verdict to be stored and fetched.
+const SLACK: Duration = Duration::from_secs(2);
+
+pub async fn hold(client: &Client, kind: HoldKind, args: Hold, now: bool, out: Output) -> Outcome {
+    let started = Instant::now();
+    let request = HoldRequest {
+        scope: args.scope.as_ref().map(ToString::to_string),
+        all: args.all,
+        reason: args::reason(args.reason.as_ref()),
+        id: Some(
+            args.id.clone().unwrap_or_else(|| format!("{:016x}", u64::from_ne_bytes(random()))),
+        ),
+        now,
+        wait: Some(Wait::Seconds(FIRST_WAIT.min(args.timeout.unwrap_or(FIRST_WAIT)).as_secs_f64())),
+    };
+    let committed = match commit(client, kind, &request).await {
+        Ok(committed) => committed,
+        Err(ClientError::Api(conflict)) if conflict.code == Code::Conflict => {
+            return Err(conflict.into());
+        }
+        Err(error) => {
+            output::progress(format_args!(
+                "error: the {kind} is not known to be committed: {error}"
+            ));
+            output::hint(format_args!("it is safe to repeat: {}", command_line(kind, &request)));
+            return Ok(Exit::Failed);
+        }
+    };
+    let verdict =
+        await_verdict(client, committed, args.timeout.map(|timeout| started + timeout)).await;
+    out.result(&verdict, || verdict::print(&verdict, false));
+    if verdict.lifted {
+        output::warning(format_args!(
+            "{} has been lifted, so nothing is in force from it",
+            verdict::title(&verdict)
+        ));
+        output::hint(format_args!("to {kind} again, use another --id"));
+        return Ok(Exit::Lifted);
+    }
+    verdict::advise(&verdict);
+    if !verdict.matched && verdict.is_settled() {
+        warn_unmatched(client, &verdict);
+    }
+    Ok(match verdict.state {
+        Proof::Stopped if verdict.matched || args.allow_unmatched => Exit::Done,
+        Proof::Stopped => Exit::Unmatched,
+        Proof::Fenced => Exit::Fenced,
+        Proof::Committed => Exit::Committed,
+    })
+}
+
+async fn commit(
+    client: &Client,
+    kind: HoldKind,
+    request: &HoldRequest,
+) -> Result<Verdict, ClientError> {
+    let (call, started) =
+        (Call::post(&format!("/v1/{kind}s"), request).waiting(FIRST_WAIT), Instant::now());
+    loop {
+        match client.call(&call).await {
+            Err(error) if error.is_transient() && started.elapsed() < RETRY_FOR => {
+                sleep(FIRST_WAIT).await
+            }
+            result => return result,
+        }
+    }
+}
+
+fn command_line(kind: HoldKind, request: &HoldRequest) -> String {
+    let option = |name: &str, value: &str| match value.starts_with('-') {
+        true => format!(" --{name}={}", quoted(value)),
+        false => format!(" --{name} {}", quoted(value)),
+    };
+    let target = request.scope.as_deref().map_or("--all".into(), quoted);
+    let options = [("id", &request.id), ("reason", &request.reason)];
+    let options: String =
+        options.iter().filter_map(|(name, value)| Some(option(name, value.as_deref()?))).collect();
+    format!("killcord {kind} {target}{options}{}", if request.now { " --now" } else { "" })
+}
+
+/// Returns the last verdict that a controller gave, which is true even if it has since risen.
+async fn await_verdict(
+    client: &Client,
+    mut verdict: Verdict,
+    deadline: Option<Instant>,
+) -> Verdict {
+    let leases_end =
+        |verdict: &Verdict| Instant::now() + Duration::from_millis(verdict.leases_end_ms) + SLACK;
+    let mut until = deadline.unwrap_or_else(|| leases_end(&verdict));
+    let live = io::stderr().is_terminal();
+    let (mut announced, mut warned) = (false, false);
+    while !verdict.is_settled() && !verdict.lifted && Instant::now() < until {
+        if !std::mem::replace(&mut announced, true) {
+            output::progress(format_args!(
+                "{} is committed; waiting for the workers",
+                verdict::title(&verdict)
+            ));
+        }
+        if live {
+            let left = verdict.leases_end_ms.div_ceil(1000);
+            _ = write!(
+                io::stderr(),
+                "\r\x1b[K  {}; leases end within {left}s",
+                verdict::counts(&verdict.counts)
+            );
+        }
+        let left = until.saturating_duration_since(Instant::now());
+        let wait = left.min(if live { FIRST_WAIT } else { Duration::from_secs(1) });
+        match timeout(left + FIRST_WAIT, verdict::fetch(client, verdict.epoch, wait)).await {
+            // After a recovery the same epoch could name another record.
+            Ok(Ok(newer)) if newer.id == verdict.id => {
+                // A controller that restarts waits the leases out afresh.
+                if deadline.is_none() && newer.leases_end_ms > 0 {
+                    until = until.max(leases_end(&newer));
+                }
+                verdict = newer;
+            }
+            Ok(Err(error)) if !std::mem::replace(&mut warned, true) => {
+                clear_line(live);
+                output::warning(format_args!("cannot follow the verdict: {error}"));
+            }
+            _ => sleep(FIRST_WAIT).await,
+        }
+    }
+    clear_line(live && announced);
+    verdict
+}
+
+fn clear_line(live: bool) {
+    if live {
+        _ = write!(io::stderr(), "\r\x1b[K");
+    }
+}
+
+fn warn_unmatched(client: &Client, verdict: &Verdict) {
+    let (title, address) = (verdict::title(verdict), client.address());
+    output::warning(format_args!(
+        "{title} is in force at {address}, but matched no worker, grant or agent"
+    ));
+    if let Some(near) = &verdict.near {
+        if !near.scopes.is_empty() {
+            output::hint(format_args!(
+                "the nearest known scopes are {}",
+                scope::list(&near.scopes)
+            ));
+        }
+        if !near.scopes_of_named_workers.is_empty() {
+            let scopes = scope::list(&near.scopes_of_named_workers);
+            output::hint(format_args!(
+                "a worker is named {}, but stops go by scope, and it has {scopes}",
+                verdict.scope
+            ));
+        }
+    }
+    output::hint(format_args!(
+        "it still voids queued tickets; `killcord resume --epoch {}` lifts it",
+        verdict.epoch
+    ));
+}

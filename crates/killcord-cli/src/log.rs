@@ -1,0 +1,121 @@
+//! `killcord log`.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::bail;
+use killcord::Epoch;
+use killcord::internal::client::{Call, Client};
+use killcord_proto::api::{Log, LogLine, LogQuery};
+use killcord_proto::ledger::HoldKind;
+use killcord_proto::limits;
+use killcord_proto::tally::Proof;
+use killcord_proto::time::millis;
+
+use crate::args;
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output};
+use crate::verdict;
+
+/// How many unfinished verdicts `--follow` keeps asking about.
+const WATCHED: usize = 20;
+
+pub async fn log(client: &Client, args: args::Log, out: Output) -> Outcome {
+    let mut query = LogQuery {
+        scope: args.scope.map(|scope| scope.to_string()),
+        since: args.since.map(|since| format!("{}ms", millis(since))),
+        cursor: args.cursor.map(Epoch),
+        ..Default::default()
+    };
+    let mut log = newest(client, query.clone(), args.limit).await?;
+    if !args.follow {
+        out.result(&log, || _ = log.records.iter().rev().all(|line| print(line, out)));
+        log.cursor.inspect(|cursor| {
+            output::hint(format_args!("for older records, add --cursor {cursor}"))
+        });
+        return Ok(Exit::Done);
+    }
+
+    log.records.reverse();
+    (query.since, query.after, query.limit) = (None, Some(log.epoch), Some(limits::PAGE));
+    let (mut news, mut watched, mut cut_off) = (log.records, VecDeque::new(), false);
+    loop {
+        for line in news.drain(..) {
+            if !print(&line, out) {
+                return Ok(Exit::Done);
+            }
+            let may_rise = line.verdict.as_ref().is_some_and(|v| {
+                v.state != Proof::Stopped && !(v.lifted && v.kind == HoldKind::Pause)
+            });
+            if may_rise {
+                watched.push_front(line);
+                watched.truncate(WATCHED);
+            }
+        }
+        let wait = Duration::from_millis(if watched.is_empty() { 20_000 } else { 250 });
+        query.wait = Some(format!("{}ms", millis(wait)));
+        match client.call::<Log>(&Call::get("/v1/log", &query).waiting(wait)).await {
+            Ok(more) if more.ledger != log.ledger => {
+                bail!("the ledger is now {}; run this again", more.ledger)
+            }
+            Ok(more) => {
+                news = risen(client, &mut watched).await;
+                news.extend(more.records);
+                query.after = more.cursor.or(query.after.max(Some(more.epoch)));
+                cut_off = false;
+            }
+            Err(error) if error.is_transient() => {
+                if !std::mem::replace(&mut cut_off, true) {
+                    output::warning(format_args!("still trying: {error}"));
+                }
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Newest first. A filtered page can come back short, so this asks until it has enough.
+async fn newest(client: &Client, mut query: LogQuery, most: usize) -> anyhow::Result<Log> {
+    let mut records = Vec::new();
+    loop {
+        query.limit = Some((most - records.len()).clamp(1, limits::PAGE));
+        let page: Log = client.call(&Call::get("/v1/log", &query)).await?;
+        records.extend(page.records);
+        query.cursor = page.cursor;
+        if page.cursor.is_none() || records.len() >= most {
+            return Ok(Log { records, ..page });
+        }
+    }
+}
+
+/// Takes out the lines whose verdicts have risen, and gives them back up to date.
+async fn risen(client: &Client, watched: &mut VecDeque<LogLine>) -> Vec<LogLine> {
+    let mut risen = Vec::new();
+    for line in std::mem::take(watched) {
+        let (epoch, known) =
+            (line.record.epoch, line.verdict.as_ref().map(|verdict| verdict.state));
+        match verdict::fetch(client, epoch, Duration::ZERO).await {
+            Ok(verdict) if Some(verdict.state) > known => {
+                risen.push(LogLine { verdict: Some(verdict), ..line })
+            }
+            Ok(verdict) if verdict.lifted && verdict.kind == HoldKind::Pause => {}
+            _ => watched.push_back(line),
+        }
+    }
+    risen
+}
+
+/// Returns whether anybody is still reading.
+fn print(line: &LogLine, out: Output) -> bool {
+    if out.json {
+        return output::json(line);
+    }
+    let verdict = line.verdict.as_ref().map(|verdict| format!(" [{}]", verdict::summary(verdict)));
+    output::line(format_args!(
+        "{}  {}{}",
+        line.record.at,
+        line.record.summary(),
+        verdict.unwrap_or_default()
+    ))
+}

@@ -1,0 +1,84 @@
+//! The `killcord` executable: arguments in, words out.
+
+mod args;
+mod demo;
+mod doctor;
+mod exit;
+mod grants;
+mod history;
+mod hold;
+mod log;
+mod output;
+mod resume;
+mod run;
+mod serve;
+mod status;
+mod token;
+mod verdict;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use killcord::internal::client::Client;
+use killcord::internal::settings::Settings;
+use killcord_proto::ledger::HoldKind;
+
+use crate::args::{Cli, Command};
+use crate::exit::{Exit, Outcome};
+use crate::output::Output;
+
+fn main() -> ExitCode {
+    killcord_supervisor::become_keeper_if_asked();
+    let Cli { command, json } = Cli::parse();
+    let exit = dispatch(command, Output { json }).unwrap_or_else(|failure| {
+        output::error(&failure);
+        failure.downcast_ref().map_or(Exit::Failed, |exit::Failure(exit, _)| *exit)
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn dispatch(command: Command, out: Output) -> Outcome {
+    match command {
+        Command::Serve(args) => serve::serve(args, out),
+        Command::Run(args) => run::run(args),
+        Command::Restore(args) => history::restore(args, out),
+        Command::Demo => block_on(demo::demo(out)),
+        Command::DemoPart(part) => demo::part::play(part),
+        Command::Doctor => block_on(doctor::doctor(out)),
+        Command::Stop { args, now } => {
+            call(async |client| hold::hold(client, HoldKind::Stop, args, now, out).await)
+        }
+        Command::Pause(args) => {
+            call(async |client| hold::hold(client, HoldKind::Pause, args, false, out).await)
+        }
+        Command::Resume(args) => call(async |client| resume::resume(client, args, out).await),
+        Command::Status(args) => call(async |client| status::status(client, args, out).await),
+        Command::Log(args) => call(async |client| log::log(client, args, out).await),
+        Command::Ticket { scope } => call(async |client| grants::ticket(client, &scope, out).await),
+        Command::Check { scope, ticket } => {
+            call(async |client| grants::check(client, &scope, ticket, out).await)
+        }
+        Command::Token(action) => call(async |client| token::token(client, action, out).await),
+        Command::Forget(args) => call(async |client| history::forget(client, args, out).await),
+        Command::Backup { file } => call(async |client| history::backup(client, &file, out).await),
+        Command::Recover(args) => call(async |client| history::recover(client, args, out).await),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "killcord", &mut script);
+            output::line(String::from_utf8_lossy(&script).trim_end());
+            Ok(Exit::Done)
+        }
+    }
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn call(command: impl AsyncFnOnce(&Client) -> Outcome) -> Outcome {
+    block_on(command(&Client::new(Settings::new(None, None)?)))
+}

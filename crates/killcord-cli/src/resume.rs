@@ -1,0 +1,129 @@
+//! `killcord resume`.
+
+use std::time::Duration;
+
+use killcord::internal::client::{Call, Client};
+use killcord::{Epoch, Scope};
+use killcord_proto::api::{ResumeRequest, Resumed, Status, StatusQuery, Verdict};
+use killcord_proto::limits;
+use killcord_proto::text::some_of;
+use serde_json::json;
+
+use crate::args::{self, Resume};
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output};
+use crate::verdict;
+
+pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
+    let (scope, lifting) = match args.epoch {
+        Some(epoch) => {
+            let named = verdict::fetch(client, Epoch(epoch), Duration::ZERO).await?;
+            (named.scope.clone(), Vec::from_iter((!named.lifted).then_some(named)))
+        }
+        None => {
+            let scope = args.scope.clone().unwrap_or_else(Scope::root);
+            let on =
+                in_force(client, StatusQuery { on: Some(scope.to_string()), ..Default::default() })
+                    .await?;
+            (scope, on)
+        }
+    };
+    if !lifting.is_empty() {
+        output::progress("This will lift:");
+        for hold in &lifting {
+            output::progress(format_args!(
+                "  {}, placed {} {}",
+                verdict::title(hold),
+                hold.at,
+                hold.author
+            ));
+            output::progress(format_args!("    {}", verdict::summary(hold)));
+        }
+        output::confirm(
+            "Paused work will go on, and new work may start. Resume?",
+            args.consent.yes,
+        )?;
+    }
+
+    // It names the epochs that were shown, so a stop placed since then stays in force.
+    let mut resumed = Resumed { epoch: None, lifted: Vec::new() };
+    let reason = args::reason(args.consent.reason.as_ref());
+    for batch in lifting.chunks(limits::LIFTS_PER_RESUME) {
+        let request = ResumeRequest {
+            epochs: batch.iter().map(|hold| hold.epoch).collect(),
+            reason: reason.clone(),
+        };
+        let Resumed { epoch, lifted } = client.call(&Call::post("/v1/resumes", &request)).await?;
+        resumed.epoch = epoch.or(resumed.epoch);
+        resumed.lifted.extend(lifted);
+    }
+
+    let covering =
+        in_force(client, StatusQuery { covering: Some(scope.to_string()), ..Default::default() })
+            .await?;
+    out.result(
+        &json!({"epoch": resumed.epoch, "lifted": resumed.lifted, "still_covering": covering}),
+        || {
+            match (resumed.epoch, args.epoch) {
+                (Some(epoch), _) => output::line(format_args!(
+                    "lifted {} at epoch {epoch}",
+                    some_of(resumed.lifted.iter())
+                )),
+                (None, Some(named)) => {
+                    output::line(format_args!("nothing to lift: {named} was lifted before"))
+                }
+                (None, None) if scope.is_root() => {
+                    output::line("nothing to lift: nothing placed with --all is in force")
+                }
+                (None, None) => output::line(format_args!(
+                    "nothing to lift: nothing is in force on exactly {scope}"
+                )),
+            };
+        },
+    );
+    for hold in &covering {
+        output::warning(format_args!(
+            "{scope} is still covered by {}, {}",
+            verdict::title(hold),
+            hold.author
+        ));
+        output::hint(format_args!("`killcord resume --epoch {}` lifts that", hold.epoch));
+    }
+    if covering.is_empty() {
+        mention_narrower(client, &scope).await;
+    }
+    Ok(if covering.is_empty() || args.epoch.is_some() { Exit::Done } else { Exit::StillCovered })
+}
+
+async fn in_force(client: &Client, mut query: StatusQuery) -> anyhow::Result<Vec<Verdict>> {
+    let mut stops = Vec::new();
+    query.limit = Some(limits::PAGE);
+    loop {
+        let page: Status = client.call(&Call::get("/v1/status", &query)).await?;
+        if let Some(trouble) = page.trouble {
+            return Err(trouble.into());
+        }
+        stops.extend(page.stops);
+        query.stops_cursor = page.stops_cursor;
+        if query.stops_cursor.is_none() {
+            return Ok(stops);
+        }
+    }
+}
+
+async fn mention_narrower(client: &Client, scope: &Scope) {
+    let query = StatusQuery {
+        about: (!scope.is_root()).then(|| scope.to_string()),
+        limit: Some(1),
+        ..Default::default()
+    };
+    if let Ok(Status { stops, stops_total, .. }) =
+        client.call(&Call::get("/v1/status", &query)).await
+        && let Some(newest) = stops.first()
+    {
+        let newest = verdict::title(newest);
+        output::hint(format_args!(
+            "still in force on narrower scopes: {stops_total}, the newest being {newest}"
+        ));
+    }
+}

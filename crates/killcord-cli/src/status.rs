@@ -1,0 +1,101 @@
+//! `killcord status`.
+
+use std::time::Duration;
+
+use killcord::Epoch;
+use killcord::internal::client::{Call, Client, ClientError};
+use killcord_proto::api::{Code, Status, StatusQuery, WorkerStatus};
+use killcord_proto::ids::Serial;
+use killcord_proto::roster::Presence;
+use killcord_proto::scope;
+use killcord_proto::time::brief;
+
+use crate::args;
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output, count};
+use crate::verdict;
+
+pub async fn status(client: &Client, args: args::Status, out: Output) -> Outcome {
+    if let Some(epoch) = args.epoch {
+        let verdict = verdict::fetch(client, Epoch(epoch), Duration::ZERO).await?;
+        out.result(&verdict, || {
+            verdict::print(&verdict, true);
+            output::line(format_args!("placed {} {}", verdict.at, verdict.author));
+        });
+        return Ok(Exit::Done);
+    }
+    let query = StatusQuery {
+        about: args.about,
+        limit: Some(args.limit),
+        stops_cursor: args.stops_cursor.map(Epoch),
+        workers_cursor: args.workers_cursor.map(Serial),
+        ..Default::default()
+    };
+    let status: Status =
+        client.call(&Call::get("/v1/status", &query)).await.map_err(|error| match error {
+            ClientError::Api(problem) if problem.code == Code::Invalid => {
+                Exit::Usage.because(problem)
+            }
+            other => other.into(),
+        })?;
+    out.result(&status, || print(client, &status));
+    Ok(Exit::Done)
+}
+
+fn print(client: &Client, status: &Status) {
+    output::line(format_args!(
+        "{}: ledger {}, epoch {}",
+        client.address(),
+        status.ledger,
+        status.epoch
+    ));
+    if let Some(trouble) = &status.trouble {
+        output::line(format_args!("GIVING NO LEASES: {trouble}"));
+    }
+    output::line(format_args!("\nstops and pauses in force: {}", status.stops_total));
+    for stop in &status.stops {
+        verdict::print(stop, false);
+        output::line(format_args!("  placed {} {}", stop.at, stop.author));
+    }
+    output::line(format_args!("\n{}", count(status.workers_total, "worker")));
+    let header = ["#", "NAME", "STATE", "LEASE", "CONTAINMENT", "SCOPES"].map(String::from);
+    output::table(
+        (!status.workers.is_empty())
+            .then_some(header)
+            .into_iter()
+            .chain(status.workers.iter().map(row)),
+    );
+    status.stops_cursor.inspect(|cursor| {
+        output::hint(format_args!("for more stops, add --stops-cursor {cursor}"))
+    });
+    status.workers_cursor.inspect(|cursor| {
+        output::hint(format_args!("for more workers, add --workers-cursor {cursor}"))
+    });
+}
+
+fn row(worker: &WorkerStatus) -> [String; 6] {
+    let state = match worker.presence {
+        Presence::Open => "open",
+        Presence::Closed => "closed",
+        Presence::Lost => "lost",
+    };
+    let span = |ms| brief(Duration::from_millis(ms));
+    let grace = if worker.grace_ms > 0 {
+        format!(" + {} grace", span(worker.grace_ms))
+    } else {
+        String::new()
+    };
+    let watch = if worker.watch.is_empty() {
+        String::new()
+    } else {
+        format!(" (watches {})", scope::list(&worker.watch))
+    };
+    [
+        worker.serial.to_string(),
+        worker.name.clone(),
+        format!("{state}{}", if worker.marked { ", marked" } else { "" }),
+        format!("{}{grace}", span(worker.lease_ms)),
+        worker.containment.clone().unwrap_or_else(|| "-".into()),
+        format!("{}{watch}", scope::list(&worker.scopes)).trim_start().into(),
+    ]
+}

@@ -1,0 +1,52 @@
+//! `killcord token`.
+
+use killcord::internal::client::{Call, Client};
+use killcord_proto::api::{Recorded, TokenInfo, TokenList, TokenRequest};
+use killcord_proto::scope;
+
+use crate::args::Token;
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output};
+
+pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
+    match action {
+        Token::Create { name, role, scope } => {
+            let request = TokenRequest {
+                name,
+                role: role.to_string(),
+                scopes: scope.iter().map(ToString::to_string).collect(),
+            };
+            let created: TokenInfo =
+                client.call(&Call::post("/v1/tokens", &request).once()).await?;
+            out.result(&created, || _ = created.token.as_ref().map(output::line));
+        }
+        Token::List => {
+            let list: TokenList = client.call(&Call::get("/v1/tokens", &())).await?;
+            let header = ["NAME", "ROLE", "CREATED", "SCOPES"].map(String::from);
+            let row = |token: &TokenInfo| {
+                let scopes =
+                    if token.scopes.is_empty() { "all".into() } else { scope::list(&token.scopes) };
+                [
+                    token.name.to_string(),
+                    token.role.to_string(),
+                    token.created_at.to_string(),
+                    scopes,
+                ]
+            };
+            out.result(&list, || {
+                output::table([header].into_iter().chain(list.tokens.iter().map(row)))
+            });
+        }
+        Token::Revoke { name } => {
+            let revoked: Recorded =
+                client.call(&Call::delete(&format!("/v1/tokens/{name}"))).await?;
+            out.result(&revoked, || {
+                output::line(format_args!(
+                    "revoked {name} at epoch {}; its workers are held within a lease",
+                    revoked.epoch
+                ));
+            });
+        }
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,120 @@
+//! Verdicts in words. `committed`, `fenced` and `stopped` each promise something different, and
+//! nothing here blurs them.
+
+use std::time::Duration;
+
+use killcord::Epoch;
+use killcord::internal::client::{Call, Client, ClientError};
+use killcord_proto::api::{Counts, Verdict, VerdictQuery};
+use killcord_proto::ledger::HoldKind;
+use killcord_proto::tally::{Proof, Standing};
+use killcord_proto::text::{Plain, some_of};
+use killcord_proto::time::{brief, millis};
+
+use crate::output::{self, count};
+
+const NAMES_AFTER_A_STOP: usize = 20;
+
+pub async fn fetch(client: &Client, epoch: Epoch, wait: Duration) -> Result<Verdict, ClientError> {
+    let query = VerdictQuery { wait: Some(format!("{}ms", millis(wait))) };
+    client.call(&Call::get(&format!("/v1/stops/{epoch}"), &query).waiting(wait)).await
+}
+
+/// Such as `stop 12 on prod/billing`.
+pub fn title(verdict: &Verdict) -> String {
+    let scope = if verdict.scope.is_root() { "everything" } else { verdict.scope.as_str() };
+    format!("{} {} on {scope}", verdict.kind, verdict.epoch)
+}
+
+pub fn counts(counts: &Counts) -> String {
+    let others =
+        [(counts.draining, "draining"), (counts.lapsed, "lapsed"), (counts.waiting, "waiting")];
+    let others = others
+        .into_iter()
+        .filter(|(number, _)| *number > 0)
+        .map(|(number, state)| format!(", {number} {state}"));
+    format!(
+        "{} of {} confirmed{}",
+        counts.stopped,
+        count(counts.total(), "worker"),
+        others.collect::<String>()
+    )
+}
+
+/// Such as `fenced after 6.3s; 49 of 50 workers confirmed, 1 lapsed`.
+pub fn summary(verdict: &Verdict) -> String {
+    let elapsed = verdict
+        .stopped_ms
+        .or(verdict.fenced_ms)
+        .and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok());
+    let after = elapsed.map(|elapsed| format!(" after {}", brief(elapsed))).unwrap_or_default();
+    let forgotten = match verdict.forgotten.len() {
+        0 => String::new(),
+        number => format!(" ({number} only by being forgotten)"),
+    };
+    let unmatched = if verdict.matched || !verdict.is_settled() { "" } else { "; matched nothing" };
+    let lifted = if verdict.lifted { "; since lifted" } else { "" };
+    format!("{}{after}; {}{forgotten}{unmatched}{lifted}", verdict.state, counts(&verdict.counts))
+}
+
+/// The verdict in one line, then who is unconfirmed.
+pub fn print(verdict: &Verdict, all_names: bool) {
+    output::line(format_args!("{}: {}", title(verdict), summary(verdict)));
+    let shown = if all_names {
+        verdict.unconfirmed.len()
+    } else {
+        verdict.unconfirmed.len().min(NAMES_AFTER_A_STOP)
+    };
+    output::table(verdict.unconfirmed[..shown].iter().map(|worker| {
+        let meaning = match worker.state {
+            Standing::Waiting => "no answer yet, and may still start work",
+            Standing::Lapsed => "no answer; it can start nothing, but may be in mid-action",
+            Standing::Draining | Standing::Stopped => "it can start nothing, but has work running",
+        };
+        let note = worker.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
+        [
+            worker.state.to_string(),
+            worker.name.clone(),
+            format!("#{}", worker.serial),
+            format!("{meaning}{note}"),
+        ]
+    }));
+    let unnamed = verdict.counts.total() - verdict.counts.stopped - shown;
+    if unnamed > 0 {
+        output::line(format_args!("  and {unnamed} more"));
+    }
+    if !verdict.forgotten.is_empty() {
+        output::line(format_args!("  forgotten: {}", Plain(&some_of(verdict.forgotten.iter()))));
+    }
+}
+
+/// What to do about the unconfirmed.
+pub fn advise(verdict: &Verdict) {
+    let (Counts { waiting, lapsed, draining, .. }, epoch) = (verdict.counts, verdict.epoch);
+    if verdict.state == Proof::Stopped || (verdict.lifted && verdict.kind == HoldKind::Pause) {
+        return;
+    }
+    if waiting > 0 {
+        let left = brief(Duration::from_millis(verdict.leases_end_ms));
+        output::warning(format_args!(
+            "{} is committed, but {} may still start work",
+            title(verdict),
+            count(waiting, "worker")
+        ));
+        output::hint(format_args!(
+            "their leases end within {left}, if a controller is up to see it"
+        ));
+    }
+    if draining > 0 {
+        output::hint(
+            "a draining worker confirms when its running work ends; end its process if that cannot wait",
+        );
+    }
+    if lapsed > 0 {
+        output::hint(format_args!(
+            "a lapsed worker confirms if it reconnects. Once you know that it is dead, \
+             `killcord forget NAME --epoch {epoch}` counts it as stopped"
+        ));
+    }
+    output::hint(format_args!("`killcord status --epoch {epoch}` shows the verdict as it rises"));
+}

@@ -1,0 +1,223 @@
+//! Runs the controller's machine: feeds it events under one lock, and carries out what it asks.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use killcord_proto::api::{Code, Problem};
+use killcord_proto::controller::{
+    Config, ConnectionId, Controller, Outcome, Output, Request, RequestId,
+};
+use killcord_proto::ids::{Digest, Epoch};
+use killcord_proto::state::State;
+use killcord_proto::time::{BootTime, Now, brief};
+use killcord_proto::wire::ToWorker;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+use crate::linux;
+use crate::store::Store;
+
+/// Frames that a worker may leave unread before it is disconnected.
+const FRAMES_PER_CONNECTION: usize = 256;
+/// Longer than etcd takes to elect a leader, and shorter than a client's patience.
+const STORE_PATIENCE: Duration = Duration::from_millis(3500);
+
+type Reply = Result<Outcome, Problem>;
+
+pub(crate) struct Engine {
+    running: Mutex<Running>,
+    store: Arc<dyn Store>,
+    timer_moved: Notify,
+    appended: watch::Sender<()>,
+    /// Lets one large read at a time reach the lock, so that a flood of them cannot keep it.
+    readers: tokio::sync::Mutex<()>,
+}
+
+struct Running {
+    controller: Controller,
+    connections: HashMap<ConnectionId, mpsc::Sender<Box<ToWorker>>>,
+    requests: HashMap<RequestId, oneshot::Sender<Reply>>,
+    verdicts: HashMap<Epoch, watch::Sender<()>>,
+    last_id: u64,
+    timer_at: BootTime,
+}
+
+impl Engine {
+    pub fn new(store: Arc<dyn Store>, state: State, config: Config) -> Arc<Self> {
+        let running = Running {
+            controller: Controller::new(config, state, linux::now()),
+            connections: HashMap::new(),
+            requests: HashMap::new(),
+            verdicts: HashMap::new(),
+            last_id: 0,
+            timer_at: BootTime::NEVER,
+        };
+        Arc::new(Self {
+            running: Mutex::new(running),
+            store,
+            timer_moved: Notify::new(),
+            appended: watch::Sender::new(()),
+            readers: tokio::sync::Mutex::new(()),
+        })
+    }
+
+    fn drive<T>(self: &Arc<Self>, act: impl FnOnce(&mut Running, Now) -> T) -> T {
+        let mut running = self.running.lock();
+        // Read under the lock: a time from before it could start a wait early.
+        let now = linux::now();
+        let result = act(&mut running, now);
+        while let Some(output) = running.controller.poll(now) {
+            self.carry_out(&mut running, output);
+        }
+        if running.controller.wake_at() < running.timer_at {
+            running.timer_at = running.controller.wake_at();
+            self.timer_moved.notify_one();
+        }
+        result
+    }
+
+    pub fn tell(self: &Arc<Self>, event: impl FnOnce(&mut Controller, Now)) {
+        self.drive(|running, now| event(&mut running.controller, now));
+    }
+
+    fn carry_out(self: &Arc<Self>, running: &mut Running, output: Output) {
+        match output {
+            Output::Send(connection, message) => {
+                let frames = running.connections.get(&connection);
+                if frames.is_some_and(|frames| frames.try_send(Box::new(message)).is_err()) {
+                    running.connections.remove(&connection);
+                    running.controller.disconnected(connection);
+                }
+            }
+            Output::Close(connection) => _ = running.connections.remove(&connection),
+            Output::Write(write) => {
+                let engine = self.clone();
+                tokio::spawn(async move {
+                    let written = engine.store.write(write).await;
+                    engine.tell(|controller, now| controller.written(written, now));
+                });
+            }
+            Output::Barrier(barrier) => {
+                let engine = self.clone();
+                tokio::spawn(async move {
+                    let seen = timeout(STORE_PATIENCE, engine.store.barrier()).await;
+                    let seen = seen
+                        .unwrap_or_else(|_| Err(format!("no answer in {}", brief(STORE_PATIENCE))));
+                    engine.tell(|controller, now| controller.barrier_ended(barrier, seen, now));
+                });
+            }
+            Output::Respond(id, reply) => {
+                _ = running.requests.remove(&id).map(|sender| sender.send(reply))
+            }
+            Output::Appended(record) => {
+                self.appended.send_replace(());
+                // Off the lock and behind the pushes, since a blocked standard error must not delay a stop.
+                tokio::task::spawn_blocking(move || tracing::info!("{}", record.summary()));
+            }
+            Output::VerdictChanged(epoch) => _ = running.verdicts.remove(&epoch),
+        }
+    }
+
+    pub async fn keep_time(self: &Arc<Self>) {
+        loop {
+            self.drive(|running, _| running.timer_at = BootTime::default());
+            let due = {
+                let mut running = self.running.lock();
+                running.timer_at = running.controller.wake_at();
+                running.timer_at
+            };
+            _ = timeout(due.since(linux::now().boot), self.timer_moved.notified()).await;
+        }
+    }
+
+    pub async fn follow_store(self: &Arc<Self>) {
+        loop {
+            let write = self.store.follow().await;
+            self.tell(|controller, now| controller.followed(&write, now));
+        }
+    }
+
+    pub fn connect(
+        self: &Arc<Self>,
+        credential: Digest,
+    ) -> (ConnectionId, mpsc::Receiver<Box<ToWorker>>) {
+        let (sender, frames) = mpsc::channel(FRAMES_PER_CONNECTION);
+        self.drive(|running, now| {
+            running.last_id += 1;
+            let connection = ConnectionId(running.last_id);
+            running.connections.insert(connection, sender);
+            running.controller.connected(connection, credential, now.boot);
+            (connection, frames)
+        })
+    }
+
+    pub fn disconnect(self: &Arc<Self>, connection: ConnectionId) {
+        self.drive(|running, _| {
+            running.connections.remove(&connection);
+            running.controller.disconnected(connection);
+        });
+    }
+
+    async fn ask(
+        self: &Arc<Self>,
+        patience: Duration,
+        ask: impl FnOnce(&mut Controller, RequestId, Now),
+    ) -> Reply {
+        let (sender, reply) = oneshot::channel();
+        self.drive(|running, now| {
+            running.last_id += 1;
+            let id = RequestId(running.last_id);
+            running.requests.insert(id, sender);
+            ask(&mut running.controller, id, now);
+        });
+        let silent = || {
+            Code::Unavailable.because(format!("the store gave no answer in {}", brief(patience)))
+        };
+        timeout(patience, reply).await.ok().and_then(Result::ok).unwrap_or_else(|| Err(silent()))
+    }
+
+    pub async fn command(self: &Arc<Self>, request: Request) -> Reply {
+        self.ask(STORE_PATIENCE, |controller, id, now| controller.request(id, request, now.boot))
+            .await
+    }
+
+    /// Brings the state up to date, or says why it could not.
+    pub async fn refresh(self: &Arc<Self>) -> Result<(), Problem> {
+        self.ask(STORE_PATIENCE / 2, |controller, id, _| controller.refresh(id)).await.map(drop)
+    }
+
+    /// For what costs little whatever the fleet's size.
+    pub fn peek<T>(&self, look: impl FnOnce(&Controller, Now) -> T) -> T {
+        look(&self.running.lock().controller, linux::now())
+    }
+
+    pub async fn read<T>(&self, look: impl FnOnce(&Controller, Now) -> T) -> T {
+        let _turn = self.readers.lock().await;
+        tokio::task::yield_now().await;
+        self.peek(look)
+    }
+
+    /// Completes when waiting longer for this verdict is no use.
+    pub async fn settled(&self, epoch: Epoch) {
+        loop {
+            let mut changed = {
+                let mut running = self.running.lock();
+                if running.controller.state().tally(epoch).is_none_or(|tally| tally.is_settled()) {
+                    return;
+                }
+                running.verdicts.entry(epoch).or_default().subscribe()
+            };
+            _ = changed.changed().await;
+        }
+    }
+
+    /// Completes when the ledger has a record after `epoch`.
+    pub async fn appended_after(&self, epoch: Epoch) {
+        let mut appended = self.appended.subscribe();
+        while self.peek(|controller, _| controller.state().ledger.tip().epoch <= epoch) {
+            _ = appended.changed().await;
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The admin's routes: tokens, forgetting workers, backup and recovery.
+
+use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use killcord_proto::access::token_name;
+use killcord_proto::api::{
+    Code, ForgetRequest, Introduction, Recorded, RecoverRequest, TokenInfo, TokenList, TokenRequest,
+};
+use killcord_proto::controller::Command;
+use killcord_proto::ids::{Digest, LedgerId};
+use killcord_proto::scope;
+
+use super::extract::{Body, Failure, Known, invalid};
+
+fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
+}
+
+pub(super) fn random_hex<const N: usize>() -> String {
+    hex::encode(random::<N>())
+}
+
+pub(super) async fn whoami(caller: Known) -> Result<Json<Introduction>, Failure> {
+    let stale = caller.engine.refresh().await.err();
+    Ok(Json(
+        caller
+            .engine
+            .peek(|controller, now| controller.introduce(caller.credential, stale, now))?,
+    ))
+}
+
+pub(super) async fn tokens(caller: Known) -> Result<Json<TokenList>, Failure> {
+    caller.engine.refresh().await?;
+    let tokens = caller.engine.read(|controller, _| controller.tokens(caller.credential)).await?;
+    Ok(Json(TokenList { tokens }))
+}
+
+pub(super) async fn create_token(
+    caller: Known,
+    Body(request): Body<TokenRequest>,
+) -> Result<(StatusCode, Json<TokenInfo>), Failure> {
+    let secret = format!("kc_{}", random_hex::<32>());
+    let command = Command::CreateToken {
+        name: token_name(&request.name).map_err(invalid)?,
+        role: request.role.parse().map_err(invalid)?,
+        scopes: scope::parse_list(&request.scopes).map_err(invalid)?,
+        secret_hash: Digest::of(&secret),
+    };
+    let id = caller.record(command, None).await?;
+    let info = caller
+        .engine
+        .peek(|controller, _| controller.state().tokens.get(id).map(|token| token.info()));
+    Ok((
+        StatusCode::CREATED,
+        Json(TokenInfo { token: Some(secret), ..info.expect("tokens are never deleted") }),
+    ))
+}
+
+pub(super) async fn revoke_token(
+    caller: Known,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Recorded>, Failure> {
+    let name = token_name(&name.map_err(invalid)?).map_err(invalid)?;
+    Ok(Json(Recorded { epoch: caller.record(Command::RevokeToken { name }, None).await? }))
+}
+
+pub(super) async fn forget(
+    caller: Known,
+    Body(request): Body<ForgetRequest>,
+) -> Result<Json<Recorded>, Failure> {
+    Ok(Json(Recorded {
+        epoch: caller.record(Command::Forget { serials: request.serials }, request.reason).await?,
+    }))
+}
+
+pub(super) async fn recover(
+    caller: Known,
+    Body(request): Body<RecoverRequest>,
+) -> Result<Json<Recorded>, Failure> {
+    let command = Command::Recover {
+        retire: request.ledger,
+        successor: LedgerId(random()),
+        force: request.force,
+    };
+    Ok(Json(Recorded { epoch: caller.record(command, request.reason).await? }))
+}
+
+pub(super) async fn backup(caller: Known) -> Result<impl IntoResponse, Failure> {
+    caller.engine.refresh().await?;
+    let snapshot = caller.engine.read(|controller, _| controller.backup(caller.credential)).await?;
+    let file = tokio::task::spawn_blocking(move || crate::backup::encode(&snapshot)).await;
+    Ok((
+        [(header::CONTENT_TYPE, "application/json")],
+        file.map_err(|error| Code::Unavailable.because(error))?,
+    ))
+}

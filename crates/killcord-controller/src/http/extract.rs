@@ -1,0 +1,160 @@
+//! Reads callers, bodies and queries, and turns every failure into the API's one error shape.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use killcord_proto::api::{Code, ErrorBody, FROM_HEADER, Problem};
+use killcord_proto::controller::{self, Command, Outcome};
+use killcord_proto::ids::{Digest, Epoch};
+use killcord_proto::{limits, text};
+use serde::de::DeserializeOwned;
+
+use super::listener::Stranger;
+use crate::engine::Engine;
+
+const BODY_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) struct Failure(pub Problem);
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self(problem)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let status = match self.0.code {
+            Code::Unauthorized => StatusCode::UNAUTHORIZED,
+            Code::Forbidden => StatusCode::FORBIDDEN,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::Conflict | Code::Stopped => StatusCode::CONFLICT,
+            Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::Limit => StatusCode::TOO_MANY_REQUESTS,
+            Code::Unavailable | Code::Halted => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        let mut response = (status, Json(ErrorBody { error: self.0 })).into_response();
+        if status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+/// A parser's message may quote its input, which can be as long as the body.
+pub(super) fn invalid(why: impl ToString) -> Failure {
+    Failure(Code::Invalid.because(text::cut(&why.to_string(), 2 * limits::REASON_BYTES)))
+}
+
+/// The hash of the bearer token. The secret itself goes no further than this.
+pub(super) fn credential(headers: &HeaderMap) -> Result<Digest, Failure> {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match value.and_then(|value| value.trim().split_once(' ')) {
+        Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => {
+            Ok(Digest::of(secret.trim()))
+        }
+        _ => {
+            Err(Code::Unauthorized.because("send a token, as `Authorization: Bearer TOKEN`").into())
+        }
+    }
+}
+
+/// A caller whose token is known and not revoked. The machine decides what it may do.
+pub(super) struct Known {
+    pub engine: Arc<Engine>,
+    pub credential: Digest,
+    from: String,
+}
+
+impl FromRequestParts<Arc<Engine>> for Known {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
+        let credential = credential(&parts.headers)?;
+        let valid =
+            || engine.peek(|controller, _| controller.state().caller(credential)?.require_valid());
+        if valid().is_err() {
+            // It may have been made a moment ago, through another controller.
+            engine.refresh().await?;
+            valid()?;
+        }
+        parts.extensions.get().inspect(|stranger: &&Stranger| stranger.leave());
+        let from =
+            parts.headers.get(FROM_HEADER).and_then(|from| from.to_str().ok()).unwrap_or_default();
+        Ok(Self { engine: engine.clone(), credential, from: from.into() })
+    }
+}
+
+impl Known {
+    pub async fn command(
+        &self,
+        command: Command,
+        reason: Option<String>,
+    ) -> Result<Outcome, Problem> {
+        let reason =
+            text::cut(reason.as_deref().unwrap_or_default().trim(), limits::REASON_BYTES).into();
+        self.engine
+            .command(controller::Request {
+                credential: self.credential,
+                from: self.from.clone(),
+                reason,
+                command,
+            })
+            .await
+    }
+
+    /// For the commands that always name a record.
+    pub async fn record(&self, command: Command, reason: Option<String>) -> Result<Epoch, Problem> {
+        match self.command(command, reason).await? {
+            Outcome::Recorded(epoch) => Ok(epoch),
+            other => unreachable!("{other:?} is not a record"),
+        }
+    }
+}
+
+/// A JSON body, whatever its `Content-Type`: `curl -d` sends the wrong one.
+pub(super) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+        let read = tokio::time::timeout(BODY_PATIENCE, Bytes::from_request(request, state)).await;
+        let bytes =
+            read.map_err(|_| invalid("the body did not arrive in time"))?.map_err(|error| {
+                match error.status() {
+                    StatusCode::PAYLOAD_TOO_LARGE => Code::TooLarge
+                        .because(format!(
+                            "the body is over the limit of {} bytes",
+                            limits::BODY_BYTES
+                        ))
+                        .into(),
+                    _ => invalid(error),
+                }
+            })?;
+        serde_json::from_slice(&bytes)
+            .map(Self)
+            .map_err(|error| invalid(format!("the body is not the JSON expected: {error}")))
+    }
+}
+
+pub(super) struct Params<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        Query::try_from_uri(&parts.uri)
+            .map(|Query(query)| Self(query))
+            .map_err(|error| invalid(error.body_text()))
+    }
+}

@@ -1,0 +1,88 @@
+//! Accepts connections, and drops the oldest of those that have shown no token.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::oneshot;
+
+use crate::engine::Engine;
+use crate::linux;
+
+const MOST_STRANGERS: u64 = 4096;
+const HEADER_PATIENCE: Duration = Duration::from_secs(10);
+const HEADER_BYTES: usize = 32 * 1024;
+
+/// A whole fleet redials at once after a restart, so the backlog is as long as the kernel allows.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(65_535)
+}
+
+/// A connection's place among those that have shown no valid token.
+#[derive(Clone)]
+pub(super) struct Stranger {
+    number: u64,
+    all: Arc<Mutex<BTreeMap<u64, oneshot::Sender<()>>>>,
+}
+
+impl Stranger {
+    pub fn leave(&self) {
+        self.all.lock().remove(&self.number);
+    }
+}
+
+pub(crate) async fn accept(listener: TcpListener, engine: Arc<Engine>) {
+    // Strangers get at most a quarter of the files, so that workers and stops always have some.
+    let most_strangers = MOST_STRANGERS.min(linux::raise_file_limit() / 4) as usize;
+    let routes = TowerToHyperService::new(super::router(engine));
+    let all = Arc::new(Mutex::new(BTreeMap::new()));
+    for number in 0.. {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection; if files have run out, raise `ulimit -n`");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        _ = stream.set_nodelay(true);
+        // Refusing the newcomer instead would let idle connections lock a stop out.
+        let (evict, evicted) = oneshot::channel();
+        let mut strangers = all.lock();
+        strangers.insert(number, evict);
+        if strangers.len() > most_strangers {
+            strangers.pop_first().map(|(_, oldest)| oldest.send(()));
+        }
+        drop(strangers);
+
+        let (stranger, routes) = (Stranger { number, all: all.clone() }, routes.clone());
+        tokio::spawn(async move {
+            let service = service_fn(|mut request: hyper::Request<_>| {
+                request.extensions_mut().insert(stranger.clone());
+                routes.call(request)
+            });
+            let serving = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEADER_PATIENCE)
+                .max_buf_size(HEADER_BYTES)
+                .serve_connection(TokioIo::new(stream), service)
+                .with_upgrades();
+            tokio::select! {
+                _ = serving => {}
+                Ok(()) = evicted => {}
+            }
+            stranger.leave();
+        });
+    }
+}

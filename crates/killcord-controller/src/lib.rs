@@ -1,0 +1,29 @@
+//! Killcord's server: it gives the controller's machine a store, a clock and one port.
+//!
+//! This crate is internal to Killcord.
+
+pub mod backup;
+mod engine;
+mod http;
+mod linux;
+pub mod store;
+
+use std::sync::Arc;
+
+use killcord_proto::controller::Config;
+use killcord_proto::state::State;
+use tokio::net::TcpListener;
+
+pub use crate::http::listen;
+
+/// Serves until the future is dropped. There is nothing to shut down: a controller may end at any
+/// instant.
+pub async fn serve(
+    listener: TcpListener,
+    store: Arc<dyn store::Store>,
+    state: State,
+    config: Config,
+) {
+    let engine = engine::Engine::new(store, state, config);
+    tokio::join!(engine.keep_time(), engine.follow_store(), http::accept(listener, engine.clone()));
+}

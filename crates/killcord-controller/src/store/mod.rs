@@ -1,0 +1,27 @@
+//! What a controller needs from a store. Several controllers may share one.
+
+mod disk;
+mod embedded;
+mod folder;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use killcord_proto::ids::Revision;
+use killcord_proto::store::{Write, Written};
+
+pub use self::embedded::Embedded;
+pub use self::folder::{Folder, FolderError, write_private};
+
+pub trait Store: Send + Sync {
+    /// Makes the write durable, if the store is at the revision just before it.
+    fn write(&self, write: Arc<Write>) -> BoxFuture<'_, Written>;
+
+    /// A revision no older than any write that was committed before this call. It fails, with the
+    /// cause, unless the store could take a write.
+    fn barrier(&self) -> BoxFuture<'_, Result<Revision, String>>;
+
+    /// The next committed write. Together with those that `write` reported as committed, these
+    /// leave no revision out and are in order. It may repeat one.
+    fn follow(&self) -> BoxFuture<'_, Arc<Write>>;
+}

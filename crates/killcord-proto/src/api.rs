@@ -1,0 +1,336 @@
+//! The JSON bodies of the HTTP API. `docs/api.md` describes the routes.
+//!
+//! Requests hold scopes as typed, so that their errors are the same as on the command line.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::access::Role;
+use crate::ids::{Epoch, LedgerId, Serial};
+use crate::is_default;
+use crate::ledger::{Author, HoldKind, Record};
+use crate::roster::Presence;
+use crate::scope::Scope;
+use crate::tally::{Proof, Standing};
+use crate::time::WallTime;
+
+/// Carries the caller's user and host, for the log.
+pub const FROM_HEADER: &str = "killcord-from";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Invalid,
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    Conflict,
+    TooLarge,
+    /// A count or a queue is at its limit.
+    Limit,
+    /// This controller cannot reach or write its store. A command may or may not have committed.
+    Unavailable,
+    /// History was lost, and an admin must recover.
+    Halted,
+    /// A stop refuses the ticket that was asked for.
+    Stopped,
+    /// On the stream: the roster has no such entry, so the worker joins under a new id.
+    UnknownEntry,
+    /// On the stream: the worker's head is from some other Killcord.
+    OtherLedger,
+    /// On the stream: the worker's ledger has a successor.
+    LedgerRetired,
+    /// A code from a newer controller.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Code {
+    pub fn because(self, message: impl ToString) -> Problem {
+        Problem { code: self, message: message.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
+#[error("{}", crate::text::Plain(.message))]
+pub struct Problem {
+    pub code: Code,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ErrorBody {
+    pub error: Problem,
+}
+
+/// A duration in a request: `"500ms"`, or a number of seconds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a duration such as \"5s\", or a number of seconds")]
+pub enum Wait {
+    Seconds(f64),
+    Text(String),
+}
+
+/// A misspelt field is refused: ignoring it could turn a rehearsal into a stop.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HoldRequest {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scope: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub all: bool,
+    pub reason: Option<String>,
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub now: bool,
+    pub wait: Option<Wait>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct VerdictQuery {
+    pub wait: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub waiting: usize,
+    pub lapsed: usize,
+    pub draining: usize,
+    pub stopped: usize,
+}
+
+impl Counts {
+    pub fn total(&self) -> usize {
+        self.waiting + self.lapsed + self.draining + self.stopped
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub epoch: Epoch,
+    pub id: Arc<str>,
+    pub kind: HoldKind,
+    pub scope: Scope,
+    pub lifted: bool,
+    pub ledger: LedgerId,
+    pub matched: bool,
+    pub state: Proof,
+    pub fenced_ms: Option<f64>,
+    pub stopped_ms: Option<f64>,
+    pub counts: Counts,
+    /// The first of them, if there are very many; `counts` is always whole.
+    pub unconfirmed: Vec<Unconfirmed>,
+    pub forgotten: Vec<String>,
+    pub at: WallTime,
+    #[serde(flatten)]
+    pub author: Author,
+    /// How much longer the last `waiting` or `draining` worker's lease and grace may run.
+    pub leases_end_ms: u64,
+    /// For a stop that matched nothing: what may have been meant.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub near: Option<Near>,
+    /// What the sender of the stop should know: that its reason was cut, say.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+impl Verdict {
+    /// Whether waiting longer is no use.
+    pub fn is_settled(&self) -> bool {
+        self.counts.waiting + self.counts.draining == 0
+            || (self.lifted && self.kind == HoldKind::Pause)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unconfirmed {
+    pub serial: Serial,
+    pub name: String,
+    pub state: Standing,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Near {
+    pub scopes: Vec<Scope>,
+    /// The scopes of workers whose name is what was typed.
+    pub scopes_of_named_workers: Vec<Scope>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResumeRequest {
+    pub epochs: Vec<Epoch>,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Resumed {
+    /// The resume's own record, if anything was left to lift.
+    pub epoch: Option<Epoch>,
+    pub lifted: Vec<Epoch>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StatusQuery {
+    /// Keeps what lies above or beneath this scope, and workers that have it as their name.
+    pub about: Option<String>,
+    /// Keeps only the stops placed on exactly this scope; `*` is the root.
+    pub on: Option<String>,
+    /// Keeps only the stops that cover this scope.
+    pub covering: Option<String>,
+    pub limit: Option<usize>,
+    pub stops_cursor: Option<Epoch>,
+    pub workers_cursor: Option<Serial>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub ledger: LedgerId,
+    pub epoch: Epoch,
+    /// Why this controller can give no lease. What it shows may then be out of date.
+    pub trouble: Option<Problem>,
+    pub stops: Vec<Verdict>,
+    pub stops_total: usize,
+    pub stops_cursor: Option<Epoch>,
+    pub workers: Vec<WorkerStatus>,
+    pub workers_total: usize,
+    pub workers_cursor: Option<Serial>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub serial: Serial,
+    pub name: String,
+    pub scopes: Vec<Scope>,
+    pub watch: Vec<Scope>,
+    pub presence: Presence,
+    pub lease_ms: u64,
+    pub grace_ms: u64,
+    pub containment: Option<String>,
+    pub marked: bool,
+    pub joined_at: WallTime,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogQuery {
+    pub scope: Option<String>,
+    pub since: Option<String>,
+    pub limit: Option<usize>,
+    /// Pages backwards: gives the records before this epoch, newest first.
+    pub cursor: Option<Epoch>,
+    /// Follows: gives the records after this epoch, oldest first.
+    pub after: Option<Epoch>,
+    /// With `after`: how long to wait for one.
+    pub wait: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Log {
+    pub ledger: LedgerId,
+    pub epoch: Epoch,
+    pub records: Vec<LogLine>,
+    /// The next `cursor`, or with `after` the next `after`. Absent when there is no more for now.
+    pub cursor: Option<Epoch>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogLine {
+    #[serde(flatten)]
+    pub record: Arc<Record>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+}
+
+/// Asks for a ticket, or whether one would pass.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GrantRequest {
+    pub scopes: Vec<String>,
+    /// Their scopes are kept, at their old epochs.
+    pub tickets: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub ticket: String,
+    pub ledger: LedgerId,
+    pub epoch: Epoch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Passage {
+    Allowed,
+    Held,
+    Stopped,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Checked {
+    pub state: Passage,
+    pub why: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenRequest {
+    pub name: String,
+    pub role: String,
+    #[serde(default)]
+    pub scopes: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TokenInfo {
+    pub name: Arc<str>,
+    pub role: Role,
+    pub scopes: Vec<Scope>,
+    pub created_at: WallTime,
+    /// The secret. Present once, when the token is created.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+}
+
+/// What any valid token may learn: of itself, and of the controller that it has reached.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Introduction {
+    pub token: TokenInfo,
+    pub ledger: LedgerId,
+    pub time: WallTime,
+    pub trouble: Option<Problem>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TokenList {
+    pub tokens: Vec<TokenInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForgetRequest {
+    pub serials: Vec<Serial>,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecoverRequest {
+    /// The ledger to retire. Naming it makes a repeat harmless.
+    pub ledger: LedgerId,
+    /// Recovers although no controller has noticed lost history.
+    #[serde(default)]
+    pub force: bool,
+    pub reason: Option<String>,
+}
+
+/// The record that a command made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recorded {
+    pub epoch: Epoch,
+}

@@ -1,0 +1,314 @@
+//! What operators ask for, and what each request adds to the ledger.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Config;
+use super::draft::Draft;
+use crate::access::{Caller, Permission, Role, Token};
+use crate::api::{Code, Problem, Resumed};
+use crate::ids::{Digest, Epoch, LedgerId, Serial};
+use crate::ledger::{Author, Event, HoldKind};
+use crate::recovery::{self, Succession};
+use crate::roster::Presence;
+use crate::scope::Scope;
+use crate::store::{Change, Row};
+use crate::tally::Tally;
+use crate::{limits, text};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Command {
+    Hold { kind: HoldKind, scope: Scope, id: Arc<str>, now: bool },
+    Resume { epochs: Vec<Epoch> },
+    CreateToken { name: String, role: Role, scopes: Vec<Scope>, secret_hash: Digest },
+    RevokeToken { name: String },
+    Forget { serials: Vec<Serial> },
+    Recover { retire: LedgerId, successor: LedgerId, force: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// The hash of the caller's secret.
+    pub credential: Digest,
+    pub from: String,
+    pub reason: String,
+    pub command: Command,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// The command's record: the one just made, or the one that it repeats.
+    Recorded(Epoch),
+    Resumed(Resumed),
+    /// The state holds all that was committed before [`super::Controller::refresh`] was called.
+    Fresh,
+}
+
+pub(super) enum Decision {
+    /// True once the draft is committed.
+    Drafted(Outcome),
+    /// True of the draft's state, with nothing to write.
+    AlreadySo(Outcome),
+    /// Depends on something else in the draft.
+    NextWrite,
+}
+
+pub(super) fn decide(
+    draft: &mut Draft,
+    request: &Request,
+    config: &Config,
+) -> Result<Decision, Problem> {
+    let state = draft.state;
+    let caller = state.caller(request.credential)?;
+    let author = Author {
+        by: caller.token.name.clone(),
+        from: text::cut(&request.from, limits::NAME_BYTES).into(),
+        reason: text::cut(&request.reason, limits::REASON_BYTES).into(),
+    };
+    let shares_a_write = matches!(request.command, Command::Hold { .. } | Command::Resume { .. });
+    if draft.sealed || !(shares_a_write || draft.is_empty()) {
+        return Ok(Decision::NextWrite);
+    }
+    if let Some(halted) =
+        state.halted().filter(|_| !matches!(request.command, Command::Recover { .. }))
+    {
+        return Err(halted);
+    }
+    let decision = match &request.command {
+        Command::Hold { kind, scope, id, now } => {
+            caller.require_on(Permission::Hold, [scope])?;
+            hold(draft, *kind, scope, id, *now, author)
+        }
+        Command::Resume { epochs } => resume(draft, caller, epochs, author),
+        Command::CreateToken { name, role, scopes, secret_hash } => {
+            create_token(draft, caller, name, *role, scopes, *secret_hash, author)
+        }
+        Command::RevokeToken { name } => revoke_token(draft, caller, name, author),
+        Command::Forget { serials } => forget(draft, caller, serials, author),
+        Command::Recover { retire, successor, force } => {
+            caller.require_on(Permission::Administer, [&Scope::root()])?;
+            let succession = Succession {
+                ledger: *successor,
+                also_known: Vec::new(),
+                max_lease: config.max_lease,
+                author,
+                at: draft.now.wall,
+            };
+            recover(draft, *retire, *force, succession)
+        }
+    }?;
+    draft.sealed = !shares_a_write && matches!(decision, Decision::Drafted(_));
+    Ok(decision)
+}
+
+fn hold(
+    draft: &mut Draft,
+    kind: HoldKind,
+    scope: &Scope,
+    id: &Arc<str>,
+    now: bool,
+    author: Author,
+) -> Result<Decision, Problem> {
+    let state = draft.state;
+    if let Some(first) = state.ledger.hold_with_id(id) {
+        if first.kind == kind && first.scope == *scope && (first.now || !now) {
+            return Ok(Decision::AlreadySo(Outcome::Recorded(first.epoch)));
+        }
+        let (kind, scope, epoch) = (first.kind, first.scope, first.epoch);
+        let gentle = if now && !first.now { ", without --now" } else { "" };
+        return Err(Code::Conflict.because(format!(
+            "the id `{id}` already names the {kind} on {scope} at epoch {epoch}{gentle}; choose another id"
+        )));
+    }
+    if !draft.hold_ids.insert(id.clone()) {
+        return Ok(Decision::NextWrite);
+    }
+
+    // A worker that joins in this write or later is left out: its first view holds the stop.
+    let concerned = state.roster.concerned_by(scope);
+    let entries = || concerned.iter().filter_map(|&serial| state.roster.get(serial));
+    let agents = || state.tokens.valid().filter(|token| token.role == Role::Agent);
+    let matched = entries().any(|entry| entry.spec.scopes.iter().any(|own| scope.covers(own)))
+        || agents().any(|token| token.scopes.iter().any(|own| scope.covers(own)));
+    let lost = entries().filter(|entry| entry.presence == Presence::Lost);
+    let lapsed: BTreeSet<_> = lost.map(|entry| entry.serial).collect();
+
+    let (scope, id) = (scope.clone(), id.clone());
+    let epoch = match kind {
+        HoldKind::Stop => draft.record(Event::Stop { scope, id, now }, author),
+        HoldKind::Pause => draft.record(Event::Pause { scope, id }, author),
+    };
+    let (waiting, concerned) = (&concerned - &lapsed, concerned.len());
+    draft
+        .tallies
+        .insert(epoch, Tally { epoch, concerned, matched, waiting, lapsed, ..Tally::default() });
+    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
+}
+
+fn resume(
+    draft: &mut Draft,
+    caller: Caller,
+    epochs: &[Epoch],
+    author: Author,
+) -> Result<Decision, Problem> {
+    let state = draft.state;
+    caller.require(Permission::Resume)?;
+    within("epochs", epochs.len(), limits::LIFTS_PER_RESUME)?;
+    let mut lifts = Vec::new();
+    for &epoch in epochs.iter().collect::<BTreeSet<_>>() {
+        let hold = state.ledger.hold(epoch).ok_or_else(|| super::queries::no_hold_at(epoch))?;
+        caller.require_on(Permission::Resume, [&hold.scope])?;
+        lifts.extend(state.ledger.in_force().contains(&epoch).then_some(hold));
+    }
+    if lifts.is_empty() {
+        return Ok(Decision::AlreadySo(Outcome::Resumed(Resumed { epoch: None, lifted: vec![] })));
+    }
+    if lifts.iter().any(|hold| draft.lifted.contains(&hold.epoch)) {
+        return Ok(Decision::NextWrite);
+    }
+    for pause in lifts.iter().filter(|hold| hold.kind == HoldKind::Pause) {
+        let tally = draft.tally(pause.epoch);
+        let named = |(serial, _)| Some((serial, state.roster.get(serial)?.spec.name.clone()));
+        tally.last_names =
+            tally.unconfirmed().filter_map(named).take(limits::NAMES_PER_VERDICT).collect();
+        tally.ended = true;
+    }
+    let lifted: Vec<_> = lifts.iter().map(|hold| hold.epoch).collect();
+    draft.lifted.extend(&lifted);
+    let epoch = Some(draft.record(Event::Resume { lifts: lifted.clone() }, author));
+    Ok(Decision::Drafted(Outcome::Resumed(Resumed { epoch, lifted })))
+}
+
+/// An admin limited to scopes handles only tokens limited to those scopes.
+fn require_admin_of(caller: Caller, scopes: &[Scope]) -> Result<(), Problem> {
+    let everything = scopes.is_empty().then(Scope::root);
+    caller.require_on(Permission::Administer, scopes.iter().chain(&everything))
+}
+
+fn create_token(
+    draft: &mut Draft,
+    caller: Caller,
+    name: &str,
+    role: Role,
+    scopes: &[Scope],
+    secret_hash: Digest,
+    author: Author,
+) -> Result<Decision, Problem> {
+    let tokens = &draft.state.tokens;
+    require_admin_of(caller, scopes)?;
+    if role == Role::Agent && scopes.is_empty() {
+        return Err(Code::Invalid.because("an agent's token needs at least one --scope"));
+    }
+    if scopes.len() > limits::SCOPES_PER_LIST {
+        return Err(Code::Invalid
+            .because(format!("a token has at most {} scopes", limits::SCOPES_PER_LIST)));
+    }
+    if tokens.valid_named(name).is_some() {
+        let why = format!("a token named `{name}` exists; revoke it first, or choose another name");
+        return Err(Code::Conflict.because(why));
+    }
+    if tokens.valid().len() >= limits::TOKENS {
+        return Err(
+            Code::Limit.because(format!("there are {} tokens, which is the limit", limits::TOKENS))
+        );
+    }
+    let scopes = scopes.to_vec();
+    let id = draft
+        .record(Event::TokenCreated { name: name.into(), role, scopes: scopes.clone() }, author);
+    let created_at = draft.now.wall;
+    let token =
+        Token { id, name: name.into(), role, scopes, secret_hash, created_at, revoked: false };
+    draft.change(Change::Put(Row::Token(token.into())));
+    Ok(Decision::Drafted(Outcome::Recorded(id)))
+}
+
+fn revoke_token(
+    draft: &mut Draft,
+    caller: Caller,
+    name: &str,
+    author: Author,
+) -> Result<Decision, Problem> {
+    let tokens = &draft.state.tokens;
+    caller.require(Permission::Administer)?;
+    let token = tokens.valid_named(name).ok_or_else(|| {
+        Code::NotFound
+            .because(format!("no valid token is named `{name}`; `killcord token list` shows them"))
+    })?;
+    require_admin_of(caller, &token.scopes)?;
+    if !tokens.valid().any(|other| other.is_unlimited_admin() && other.id != token.id) {
+        let why = format!(
+            "`{name}` is the last admin token that has no scope limit; create another first"
+        );
+        return Err(Code::Conflict.because(why));
+    }
+    let epoch = draft.record(Event::TokenRevoked { name: name.into() }, author);
+    draft.change(Change::Put(Row::Token(Token { revoked: true, ..token.clone() }.into())));
+    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
+}
+
+fn forget(
+    draft: &mut Draft,
+    caller: Caller,
+    serials: &[Serial],
+    author: Author,
+) -> Result<Decision, Problem> {
+    let state = draft.state;
+    caller.require(Permission::Administer)?;
+    within("workers", serials.len(), limits::ROSTER_CHANGES_PER_WRITE)?;
+    let mut entries = Vec::new();
+    for &serial in serials.iter().collect::<BTreeSet<_>>() {
+        let entry = state.roster.get(serial);
+        let entry = entry.ok_or_else(|| {
+            Code::NotFound.because(format!("worker #{serial} is not on the roster"))
+        })?;
+        caller.require_on(Permission::Administer, entry.spec.interests())?;
+        // A mistaken word must not cost the fence, so it is taken only once the lease is over.
+        if entry.presence != Presence::Lost && !entry.spared {
+            return Err(Code::Conflict.because(format!(
+                "{} (#{serial}) may still hold a lease; it can be forgotten once `killcord status` shows it lost",
+                entry.spec.name
+            )));
+        }
+        entries.push(entry);
+    }
+    for entry in &entries {
+        for epoch in draft.owed_by(entry.serial) {
+            let forgotten = &mut draft.tally(epoch).forgotten;
+            forgotten.extend(
+                (forgotten.len() < limits::NAMES_PER_VERDICT).then(|| entry.spec.name.clone()),
+            );
+        }
+        draft.remove_entry(entry);
+    }
+    let workers = entries.iter().map(|entry| entry.spec.name.clone()).collect();
+    Ok(Decision::Drafted(Outcome::Recorded(
+        draft.record(Event::Forget { workers, automatic: false }, author),
+    )))
+}
+
+fn recover(
+    draft: &mut Draft,
+    retire: LedgerId,
+    force: bool,
+    succession: Succession,
+) -> Result<Decision, Problem> {
+    let state = draft.state;
+    if retire != state.ledger_id() {
+        return Err(Code::Conflict
+            .because(format!("the ledger is now {}, not {retire}", state.ledger_id())));
+    }
+    if state.halt.is_none() && !force {
+        return Err(Code::Conflict
+            .because("no lost history has been noticed, so there is nothing to recover from"));
+    }
+    let (changes, stop) = recovery::succeed(state, succession);
+    changes.into_iter().for_each(|change| draft.change(change));
+    Ok(Decision::Drafted(Outcome::Recorded(stop)))
+}
+
+fn within(what: &str, count: usize, most: usize) -> Result<(), Problem> {
+    match (1..=most).contains(&count) {
+        true => Ok(()),
+        false => Err(Code::Invalid.because(format!("name from 1 to {most} {what}, not {count}"))),
+    }
+}

@@ -1,0 +1,119 @@
+//! The next write, while it is being put together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::head::Tip;
+use crate::ids::{Epoch, Serial, WorkerId};
+use crate::ledger::{Author, Event, Record};
+use crate::roster::Entry;
+use crate::state::State;
+use crate::store::{Change, Counters, Key, Row};
+use crate::tally::{Standing, Tally};
+use crate::time::Now;
+
+/// Everything in a draft is decided from `state`, and the write succeeds only if the store is still
+/// there. Two decisions about one thing do not share a draft: the second waits for the next write.
+pub(super) struct Draft<'a> {
+    pub state: &'a State,
+    pub now: Now,
+    pub counters: Counters,
+    pub tallies: BTreeMap<Epoch, Tally>,
+    pub hold_ids: BTreeSet<Arc<str>>,
+    pub lifted: BTreeSet<Epoch>,
+    pub joins_per_token: BTreeMap<Epoch, usize>,
+    /// Set by a command that nothing else may share a write with.
+    pub sealed: bool,
+    tip: Tip,
+    changes: Vec<Change>,
+    touched_ids: BTreeSet<WorkerId>,
+    touched_serials: BTreeSet<Serial>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(state: &'a State, now: Now) -> Self {
+        Self {
+            state,
+            now,
+            counters: state.counters,
+            tallies: BTreeMap::new(),
+            hold_ids: BTreeSet::new(),
+            lifted: BTreeSet::new(),
+            joins_per_token: BTreeMap::new(),
+            sealed: false,
+            tip: state.ledger.tip(),
+            changes: Vec::new(),
+            touched_ids: BTreeSet::new(),
+            touched_serials: BTreeSet::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.tallies.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.changes.len() + self.tallies.len()
+    }
+
+    pub fn change(&mut self, change: Change) {
+        self.changes.push(change);
+    }
+
+    pub fn record(&mut self, event: Event, author: Author) -> Epoch {
+        let record =
+            Record::new(self.tip.epoch.next(), self.tip.hash, self.now.wall, event, author);
+        self.tip = record.tip();
+        self.change(Change::Put(Row::Record(record.into())));
+        self.tip.epoch
+    }
+
+    pub fn tally(&mut self, epoch: Epoch) -> &mut Tally {
+        let stored = || (**self.state.tally(epoch).expect("every hold has a tally")).clone();
+        self.tallies.entry(epoch).or_insert_with(stored)
+    }
+
+    pub fn has_touched(&self, id: WorkerId) -> bool {
+        let entry = self.state.roster.with_id(id);
+        self.touched_ids.contains(&id)
+            || entry.is_some_and(|e| self.touched_serials.contains(&e.serial))
+    }
+
+    pub fn put_entry(&mut self, entry: Entry) {
+        self.touched_ids.insert(entry.id);
+        self.touched_serials.insert(entry.serial);
+        self.change(Change::Put(Row::Entry(entry)));
+    }
+
+    pub fn remember_goodbye(&mut self, id: WorkerId) {
+        self.touched_ids.insert(id);
+        self.change(Change::Put(Row::Goodbye(id)));
+    }
+
+    /// The verdicts that wait for this worker, those begun in this very write included.
+    pub fn owed_by(&self, serial: Serial) -> Vec<Epoch> {
+        let new = self.tallies.range(self.state.ledger.tip().epoch.next()..);
+        let new = new.filter(|(_, tally)| tally.standing(serial) != Standing::Stopped);
+        self.state.owed_by(serial).chain(new.map(|(epoch, _)| *epoch)).collect()
+    }
+
+    /// Removes a worker that is known to have ended, and counts it as stopped everywhere.
+    pub fn remove_entry(&mut self, entry: &Entry) {
+        for epoch in self.owed_by(entry.serial) {
+            self.tally(epoch).raise(entry.serial, Standing::Stopped);
+        }
+        self.touched_serials.insert(entry.serial);
+        self.change(Change::Delete(Key::Entry(entry.serial)));
+    }
+
+    pub fn finish(self) -> Vec<Change> {
+        let Self { state, counters, tallies, mut changes, .. } = self;
+        let raised =
+            tallies.into_values().filter(|t| state.tally(t.epoch).is_none_or(|old| **old != *t));
+        changes.extend(raised.map(|tally| Change::Put(Row::Tally(tally.into()))));
+        if counters != state.counters {
+            changes.push(Change::Put(Row::Counters(counters)));
+        }
+        changes
+    }
+}

@@ -1,0 +1,204 @@
+//! Raises verdicts, from workers' answers and from the ends of their leases.
+//!
+//! Nothing here is reported. What the judge has heard goes into the next write, and operators see
+//! only what is stored.
+
+use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::time::Duration;
+
+use super::draft::Draft;
+use crate::ids::{Epoch, Serial};
+use crate::limits;
+use crate::roster::{Entry, Presence};
+use crate::state::State;
+use crate::tally::{Standing, Tally};
+use crate::time::{BootTime, wait_out};
+use crate::wire::{Answer, Frozen};
+
+/// Answers that do not yet change what is proved gather for this long, and then share one write.
+const GATHER: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Clock {
+    /// When this controller learned of the commit. Leases are waited out from here.
+    learned: BootTime,
+    /// How old the stop was by then. Only for the times that a verdict shows.
+    age: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Judge {
+    clocks: BTreeMap<Epoch, Clock>,
+    lapses_due: BTreeSet<(BootTime, Epoch)>,
+    /// Tallies that prove more than the stored ones.
+    heard: BTreeMap<Epoch, Tally>,
+    write_at: BootTime,
+}
+
+impl Judge {
+    pub fn new() -> Self {
+        let (clocks, lapses_due, heard) = Default::default();
+        Self { clocks, lapses_due, heard, write_at: BootTime::NEVER }
+    }
+
+    pub fn write_at(&self) -> BootTime {
+        self.write_at
+    }
+
+    pub fn lapse_at(&self) -> BootTime {
+        self.lapses_due.first().map_or(BootTime::NEVER, |(due, _)| *due)
+    }
+
+    /// Called with each tally that the store turns out to hold.
+    pub fn stored(&mut self, tally: &Tally, age: Duration, now: BootTime) {
+        let epoch = tally.epoch;
+        if !tally.is_open() {
+            self.clocks.remove(&epoch);
+        } else if let btree_map::Entry::Vacant(clock) = self.clocks.entry(epoch) {
+            clock.insert(Clock { learned: now, age });
+            self.lapses_due.insert((now + wait_out(limits::SHORTEST_LEASE), epoch));
+        }
+        if let Some(heard) = self.heard.remove(&epoch) {
+            let raised = tally.raised_by(&heard);
+            if raised != *tally {
+                self.write_at = self.write_at.min(urgency(&raised, tally, now));
+                self.heard.insert(epoch, raised);
+            }
+        }
+        if self.heard.is_empty() {
+            self.write_at = BootTime::NEVER;
+        }
+    }
+
+    fn best<'a>(&'a self, state: &'a State, epoch: Epoch) -> &'a Tally {
+        self.heard
+            .get(&epoch)
+            .unwrap_or_else(|| state.tally(epoch).expect("an open verdict has a tally"))
+    }
+
+    fn amend(
+        &mut self,
+        state: &State,
+        epoch: Epoch,
+        now: BootTime,
+        change: impl FnOnce(&mut Tally),
+    ) {
+        let stored = state.tally(epoch).expect("an open verdict has a tally");
+        let heard = self.heard.entry(epoch).or_insert_with(|| (**stored).clone());
+        change(heard);
+        self.write_at = self.write_at.min(urgency(heard, stored, now));
+    }
+
+    fn raise(&mut self, state: &State, epoch: Epoch, serial: Serial, to: Standing, now: BootTime) {
+        if self.best(state, epoch).standing(serial) < to {
+            self.amend(state, epoch, now, |tally| tally.raise(serial, to));
+        }
+    }
+
+    pub fn answered(&mut self, state: &State, entry: &Entry, answer: &Answer, now: BootTime) {
+        // Epochs from a history that this state lacks may name other records altogether.
+        if answer.applied > answer.tip.epoch || !state.ledger.contains(answer.tip) {
+            return;
+        }
+        for epoch in state.owed_by(entry.serial) {
+            if answer.matched.contains(&epoch) && !self.best(state, epoch).matched {
+                self.amend(state, epoch, now, |tally| tally.matched = true);
+            }
+            if epoch <= answer.applied {
+                let running = answer.draining.contains(&epoch);
+                let standing = if running { Standing::Draining } else { Standing::Stopped };
+                self.raise(state, epoch, entry.serial, standing, now);
+            }
+            if let Some(note) = &answer.note
+                && self.best(state, epoch).takes_note(entry.serial, note)
+            {
+                self.amend(state, epoch, now, |tally| {
+                    _ = tally.notes.insert(entry.serial, note.clone())
+                });
+            }
+        }
+        if let Some(frozen) = &answer.frozen {
+            self.vouched(state, entry, frozen, now);
+        }
+    }
+
+    fn vouched(&mut self, state: &State, supervisor: &Entry, frozen: &Frozen, now: BootTime) {
+        let Some(tree) = supervisor.spec.tree_secret_hash else { return };
+        let guards = frozen.guards.iter().filter_map(|&id| state.roster.with_id(id));
+        // Freezing a marked guard does not freeze the work that it handed elsewhere.
+        for guard in guards.filter(|guard| guard.inside == Some(tree) && !guard.marked) {
+            for epoch in state.owed_by(guard.serial).filter(|epoch| frozen.pauses.contains(epoch)) {
+                self.raise(state, epoch, guard.serial, Standing::Stopped, now);
+            }
+        }
+    }
+
+    pub fn lost(&mut self, state: &State, serial: Serial, now: BootTime) {
+        for epoch in state.owed_by(serial) {
+            self.raise(state, epoch, serial, Standing::Lapsed, now);
+        }
+    }
+
+    /// When `entry` can no longer hold a lease that lacks the stop at `epoch`.
+    pub fn lease_ends(&self, epoch: Epoch, entry: &Entry) -> Option<BootTime> {
+        Some(self.clocks.get(&epoch)?.learned + wait_out(entry.spec.authority()))
+    }
+
+    /// Counts as lapsed those whose leases have been waited out, and returns them.
+    pub fn lapse_overdue(&mut self, state: &State, now: BootTime) -> Vec<Serial> {
+        let mut lapsed = Vec::new();
+        while self.lapse_at() <= now {
+            let (_, epoch) = self.lapses_due.pop_first().expect("one is due");
+            let mut next = BootTime::NEVER;
+            for serial in self.best(state, epoch).waiting.clone() {
+                let entry = state.roster.get(serial);
+                match entry.and_then(|entry| Some((entry.presence, self.lease_ends(epoch, entry)?)))
+                {
+                    Some((presence, end)) if end <= now || presence == Presence::Lost => {
+                        self.raise(state, epoch, serial, Standing::Lapsed, now);
+                        lapsed.push(serial);
+                    }
+                    Some((_, end)) => next = next.min(end),
+                    None => {}
+                }
+            }
+            self.lapses_due.extend((next != BootTime::NEVER).then_some((next, epoch)));
+        }
+        lapsed
+    }
+
+    /// Adds what has been heard to the draft, if any of it is due.
+    pub fn draft(&mut self, draft: &mut Draft) {
+        if draft.now.boot < self.write_at {
+            return;
+        }
+        for (&epoch, heard) in self.heard.iter().take(limits::ROSTER_CHANGES_PER_WRITE) {
+            let tally = draft.tally(epoch);
+            *tally = tally.raised_by(heard);
+        }
+        if self.heard.len() <= limits::ROSTER_CHANGES_PER_WRITE {
+            self.write_at = BootTime::NEVER;
+        }
+    }
+
+    /// Puts the times on whatever the draft newly proves.
+    pub fn stamp(&self, draft: &mut Draft) {
+        for (epoch, tally) in &mut draft.tallies {
+            let elapsed = self.clocks.get(epoch).map(|c| c.age + draft.now.boot.since(c.learned));
+            tally.stamp(elapsed.unwrap_or_default());
+        }
+    }
+
+    /// The last draft may not have been stored.
+    pub fn write_again(&mut self) {
+        if !self.heard.is_empty() {
+            self.write_at = BootTime::default();
+        }
+    }
+}
+
+/// An operator is waiting for the moment when more is proved, so that is written at once.
+fn urgency(heard: &Tally, stored: &Tally, now: BootTime) -> BootTime {
+    let proves_more = heard.proof() > stored.proof() || heard.is_settled() != stored.is_settled();
+    if proves_more { now } else { now + GATHER }
+}

@@ -1,0 +1,52 @@
+//! What an operator may have meant by a stop that matched nothing.
+
+use std::collections::BTreeSet;
+
+use crate::access::Caller;
+use crate::api::Near;
+use crate::scope::Scope;
+use crate::state::State;
+
+const SUGGESTIONS: usize = 3;
+
+pub(super) fn near(state: &State, caller: Caller, typed: &Scope) -> Near {
+    let depth = typed.as_str().split('/').count();
+    let mut best = BTreeSet::new();
+    for known in state.roster.known_scopes().filter(|known| !known.is_root() && caller.sees(known))
+    {
+        // Never shallower than what was typed: that would suggest stopping more than was meant.
+        for candidate in known.covering().skip(depth) {
+            best.insert((distance(typed.as_str(), candidate), candidate));
+        }
+        if known.covering().count() <= depth {
+            best.insert((distance(typed.as_str(), known.as_str()), known.as_str()));
+        }
+        while best.len() > SUGGESTIONS + 1 {
+            best.pop_last();
+        }
+    }
+    let scopes = best.into_iter().filter_map(|(_, text)| Scope::parse(text).ok());
+    let named = state.roster.entries().filter(|entry| {
+        !entry.spared
+            && entry.spec.name.eq_ignore_ascii_case(typed.as_str())
+            && caller.sees_worker(entry)
+    });
+    let of_named: BTreeSet<_> = named.flat_map(|entry| entry.spec.scopes.iter().cloned()).collect();
+    Near {
+        scopes: scopes.filter(|scope| scope != typed).take(SUGGESTIONS).collect(),
+        scopes_of_named_workers: of_named.into_iter().take(20).collect(),
+    }
+}
+
+/// How much differs between the two ends that they share. It takes one pass, since it runs over
+/// the whole fleet, and ranks a single slip as an edit distance would.
+fn distance(typed: &str, known: &str) -> usize {
+    if known.strip_suffix(typed).is_some_and(|parents| parents.ends_with('/')) {
+        return 0;
+    }
+    let (a, b) = (typed.as_bytes(), known.as_bytes());
+    let start = a.iter().zip(b).take_while(|(x, y)| x == y).count();
+    let end =
+        a[start..].iter().rev().zip(b[start..].iter().rev()).take_while(|(x, y)| x == y).count();
+    a.len().max(b.len()) - start - end
+}

@@ -1,0 +1,54 @@
+//! Grants: authority for one unit of work.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::ids::{Epoch, LedgerId};
+use crate::limits;
+use crate::refusal::{GrantError, Refusal};
+use crate::scope::Scope;
+
+/// Scopes, each with the epoch of the view in which it was taken.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Grant {
+    ledger: LedgerId,
+    scopes: Arc<[(Scope, Epoch)]>,
+}
+
+impl Grant {
+    /// A scope given twice keeps its lower epoch: that is why deriving never launders a grant.
+    pub fn new(
+        ledger: LedgerId,
+        scopes: impl IntoIterator<Item = (Scope, Epoch)>,
+    ) -> Result<Self, GrantError> {
+        let mut oldest = BTreeMap::new();
+        for (scope, epoch) in scopes {
+            let kept = oldest.entry(scope).or_insert(epoch);
+            *kept = epoch.min(*kept);
+        }
+        if oldest.len() > limits::SCOPES_PER_LIST {
+            return Err(GrantError::TooManyScopes);
+        }
+        Ok(Self { ledger, scopes: oldest.into_iter().collect() })
+    }
+
+    /// A grant that any stop on either of the two refuses.
+    pub fn joined_with(&self, other: &Self) -> Result<Self, GrantError> {
+        if self.ledger != other.ledger {
+            return Err(Refusal::OtherLedger.into());
+        }
+        Self::new(self.ledger, self.scopes.iter().chain(other.scopes.iter()).cloned())
+    }
+
+    pub fn ledger(&self) -> LedgerId {
+        self.ledger
+    }
+
+    pub fn stamped_scopes(&self) -> &[(Scope, Epoch)] {
+        &self.scopes
+    }
+
+    pub fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        self.scopes.iter().map(|(scope, _)| scope)
+    }
+}

@@ -1,0 +1,101 @@
+//! Numbers and identifiers, each its own type so that swapping two does not compile.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+macro_rules! counter {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub u64);
+
+        impl $name {
+            #[doc(hidden)]
+            pub fn next(self) -> Self {
+                Self(self.0.saturating_add(1))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+counter!(
+    /// A record's position in the ledger: the only clock that orders events.
+    Epoch
+);
+counter!(
+    /// Counts the store's writes, whether to the ledger, the roster or a verdict.
+    Revision
+);
+counter!(
+    /// An entry's number on the roster, shown to operators. Never given to another worker.
+    Serial
+);
+
+macro_rules! bytes {
+    ($(#[$doc:meta])* $name:ident, $length:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(#[serde(with = "hex")] pub [u8; $length]);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&hex::encode(self.0))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&hex::encode(&self.0[..4]))
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = hex::FromHexError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                hex::FromHex::from_hex(text).map(Self)
+            }
+        }
+    };
+}
+
+bytes!(
+    /// The random id of one ledger. Epochs of different ledgers cannot be compared.
+    LedgerId, 16
+);
+bytes!(
+    /// The random id of a roster entry. It lets its holder speak for the worker, so the API never
+    /// shows it.
+    WorkerId, 16
+);
+bytes!(
+    /// A SHA-256 hash.
+    Digest, 32
+);
+bytes!(
+    /// An Ed25519 public key.
+    PublicKey, 32
+);
+bytes!(
+    /// An Ed25519 signature.
+    Signature, 64
+);
+
+impl Digest {
+    pub const ZERO: Self = Self([0; 32]);
+
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+}

@@ -1,0 +1,70 @@
+//! Finds what lies above or beneath a scope without looking at anything else.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use crate::scope::Scope;
+
+/// The values in `map` whose keys lie strictly beneath `scope`.
+pub(crate) fn beneath<'a, V>(
+    map: &'a BTreeMap<Scope, V>,
+    scope: &Scope,
+) -> impl Iterator<Item = &'a V> + use<'a, V> {
+    // `0` is the character after `/`, and the root's `*` sorts before every path.
+    let (first, end) = (format!("{scope}/"), format!("{scope}0"));
+    let bounds = match scope.is_root() {
+        true => (Excluded(scope.as_str()), Unbounded),
+        false => (Included(first.as_str()), Excluded(end.as_str())),
+    };
+    map.range::<str, _>(bounds).map(|(_, value)| value)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ScopeIndex<T>(BTreeMap<Scope, BTreeSet<T>>);
+
+impl<T> Default for ScopeIndex<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T: Ord> ScopeIndex<T> {
+    pub(crate) fn insert(&mut self, scope: &Scope, item: T) {
+        self.0.entry(scope.clone()).or_default().insert(item);
+    }
+
+    pub(crate) fn remove(&mut self, scope: &Scope, item: &T) {
+        remove_from_set(&mut self.0, scope, item);
+    }
+
+    /// The sets filed at, above or beneath `scope`.
+    pub(crate) fn overlapping<'a>(
+        &'a self,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = &'a BTreeSet<T>> {
+        self.covering(scope).chain(beneath(&self.0, scope))
+    }
+
+    /// The sets filed at or above `scope`.
+    pub(crate) fn covering<'a>(
+        &'a self,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = &'a BTreeSet<T>> {
+        scope.covering().filter_map(|above| self.0.get(above))
+    }
+
+    pub(crate) fn scopes(&self) -> impl Iterator<Item = &Scope> {
+        self.0.keys()
+    }
+}
+
+/// Leaves no empty set behind, so that what comes and goes does not grow the map.
+pub(crate) fn remove_from_set<K: Ord, T: Ord>(
+    map: &mut BTreeMap<K, BTreeSet<T>>,
+    key: &K,
+    item: &T,
+) {
+    if map.get_mut(key).is_some_and(|set| set.remove(item) && set.is_empty()) {
+        map.remove(key);
+    }
+}

@@ -1,0 +1,42 @@
+//! Every size and count that Killcord bounds. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+pub const SCOPE_BYTES: usize = 512;
+pub const SCOPE_DEPTH: usize = 16;
+/// For a grant, a token, a worker's own scopes, and the roots that it watches.
+pub const SCOPES_PER_LIST: usize = 32;
+/// Above the longest ticket that the scope limits allow.
+pub const TICKET_BYTES: usize = 24 * 1024;
+pub const REASON_BYTES: usize = 1024;
+/// For the names of workers and tokens, and the ids of stops.
+pub const NAME_BYTES: usize = 200;
+pub const NOTE_BYTES: usize = 500;
+
+pub const SHORTEST_LEASE: Duration = Duration::from_millis(100);
+/// The most that `--max-lease`, a lease or a grace period may be.
+pub const LONGEST_LEASE: Duration = Duration::from_secs(24 * 3600);
+
+pub const BODY_BYTES: usize = 1024 * 1024;
+pub const WORKER_FRAME_BYTES: usize = 128 * 1024;
+/// Above the largest update that [`NOTICES_PER_FRAME`] and [`LIFTS_PER_RESUME`] allow.
+pub const CONTROLLER_FRAME_BYTES: usize = 8 * 1024 * 1024;
+pub const NOTICES_PER_FRAME: usize = 256;
+pub const LIFTS_PER_RESUME: usize = 1000;
+pub const EPOCHS_PER_ANSWER: usize = 1000;
+pub const GUARDS_PER_TREE: usize = 1000;
+
+pub const DEFAULT_ENTRIES_PER_TOKEN: usize = 20_000;
+pub const TOKENS: usize = 100_000;
+pub const REMEMBERED_GOODBYES: usize = 200_000;
+/// Counted apart for stops and for other commands, so that the others cannot crowd out a stop.
+pub const QUEUED_COMMANDS: usize = 10_000;
+/// Renewals, and likewise goodbyes, that one connection may have waiting.
+pub const QUEUED_PER_CONNECTION: usize = 64;
+/// Keeps a write short, since a stop may have to wait for it.
+pub const ROSTER_CHANGES_PER_WRITE: usize = 512;
+
+pub const PAGE: usize = 1000;
+pub const NAMES_PER_VERDICT: usize = 1000;
+/// Applies where one reply holds many verdicts.
+pub const NAMES_PER_LISTED_VERDICT: usize = 20;

@@ -1,0 +1,131 @@
+//! Starting a ledger: the first one, and a successor after lost history.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::access::{Role, Token};
+use crate::head::{Lineage, SecretKey};
+use crate::ids::{Digest, Epoch, LedgerId, Revision, WorkerId};
+use crate::ledger::{Author, Event, Record};
+use crate::roster::{Entry, Presence, Spec};
+use crate::scope::Scope;
+use crate::state::State;
+use crate::store::{Change, Counters, FORMAT, Identity, Key, Row, Snapshot};
+use crate::tally::Tally;
+use crate::time::{WallTime, millis};
+
+pub const FIRST_ADMIN: &str = "admin";
+/// The name of the entry that stands for every worker of a retired ledger.
+pub const LOST_ROSTER: &str = "workers-before-recovery";
+
+fn identity(secret_key: SecretKey, ledger: LedgerId, retired: Vec<LedgerId>) -> Row {
+    let lineage = Lineage::sign(&secret_key, ledger, retired);
+    Row::Identity(Arc::new(Identity { format: FORMAT, secret_key, lineage }))
+}
+
+/// A new ledger, whose one record creates its admin token.
+pub fn genesis(
+    ledger: LedgerId,
+    key: SecretKey,
+    admin_secret_hash: Digest,
+    at: WallTime,
+) -> Snapshot {
+    let (epoch, role) = (Epoch(1), Role::Admin);
+    let event = Event::TokenCreated { name: FIRST_ADMIN.into(), role, scopes: vec![] };
+    let record = Record::new(epoch, Digest::ZERO, at, event, Author::controller("a new ledger"));
+    let token = Token {
+        id: epoch,
+        name: FIRST_ADMIN.into(),
+        role,
+        scopes: vec![],
+        secret_hash: admin_secret_hash,
+        created_at: at,
+        revoked: false,
+    };
+    let rows =
+        vec![identity(key, ledger, vec![]), Row::Record(record.into()), Row::Token(token.into())];
+    Snapshot { revision: Revision(1), rows }
+}
+
+#[derive(Clone, Debug)]
+pub struct Succession {
+    /// Random.
+    pub ledger: LedgerId,
+    /// The last epochs of any other copies that the caller knows. Their ledgers retire too.
+    pub also_known: Vec<(LedgerId, Epoch)>,
+    pub max_lease: Duration,
+    pub author: Author,
+    pub at: WallTime,
+}
+
+/// The changes that retire `state`'s ledger, and the epoch of the stop on everything among them.
+pub fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Epoch) {
+    let Succession { ledger, mut also_known, max_lease, author, at } = succession;
+    let (old, tip) = (&state.identity, state.ledger.tip());
+    also_known.push((state.ledger_id(), tip.epoch));
+    also_known.extend(state.halt.iter().map(|head| (head.ledger, head.epoch)));
+    let mut retired = old.lineage.retired.clone();
+    retired.extend(also_known.iter().map(|(ledger, _)| ledger));
+    retired.sort();
+    retired.dedup();
+
+    let first = also_known.iter().fold(tip.epoch, |highest, (_, epoch)| highest.max(*epoch)).next();
+    let event = Event::Recover { retired: state.ledger_id(), ledger };
+    let recover = Record::new(first, tip.hash, at, event, author.clone());
+    let event =
+        Event::Stop { scope: Scope::root(), id: format!("recovery-{ledger}").into(), now: false };
+    let stop = Record::new(first.next(), recover.hash, at, event, author);
+
+    let counters = Counters {
+        last_serial: state.counters.last_serial.next(),
+        max_lease_ms: state.counters.max_lease_ms.max(millis(max_lease)),
+    };
+    let stand_in = lost_roster(&old.secret_key, ledger, counters, at);
+    let tally = Tally {
+        epoch: stop.epoch,
+        concerned: 1,
+        matched: true,
+        waiting: [stand_in.serial].into(),
+        ..Tally::default()
+    };
+
+    let mut changes = vec![Change::Delete(Key::Halt)];
+    changes.extend(state.roster.entries().map(|entry| match state.owed_by(entry.serial).next() {
+        Some(_) => Change::Put(Row::Entry(Entry { spared: true, ..entry.clone() })),
+        None => Change::Delete(Key::Entry(entry.serial)),
+    }));
+    let epoch = stop.epoch;
+    let rows = [
+        identity(old.secret_key.clone(), ledger, retired),
+        Row::Counters(counters),
+        Row::Record(recover.into()),
+        Row::Record(stop.into()),
+        Row::Entry(stand_in),
+        Row::Tally(tally.into()),
+    ];
+    changes.extend(rows.map(Change::Put));
+    (changes, epoch)
+}
+
+/// Nobody knows who held leases under the lost records, so one entry stands for them all. It
+/// watches everything, has the longest lease allowed, and is marked so that only `forget` ends it.
+fn lost_roster(key: &SecretKey, ledger: LedgerId, counters: Counters, at: WallTime) -> Entry {
+    let unguessable = Digest::of([key.0.as_slice(), &ledger.0].concat());
+    let spec = Spec {
+        name: LOST_ROSTER.into(),
+        watch: vec![Scope::root()],
+        lease_ms: counters.max_lease_ms,
+        ..Spec::default()
+    };
+    Entry {
+        serial: counters.last_serial,
+        id: WorkerId(*unguessable.0.first_chunk().expect("a digest is longer than an id")),
+        token: Epoch(0),
+        spec: spec.into(),
+        presence: Presence::Closed,
+        joined_at: at,
+        marked: true,
+        inside: None,
+        spared: false,
+    }
+}

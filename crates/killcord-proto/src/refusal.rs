@@ -1,0 +1,75 @@
+//! Why work may not start.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ids::Epoch;
+use crate::scope::Scope;
+use crate::text::Plain;
+use crate::time::brief;
+
+/// Why a grant does not pass.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// A stop covers the grant. It will never pass again, even after a resume.
+    #[error("stopped at epoch {epoch}, on {scope}{}", because(.reason))]
+    #[non_exhaustive]
+    Stopped { epoch: Epoch, scope: Scope, reason: Arc<str> },
+    /// A pause is in force. The grant passes again after the resume.
+    #[error("paused at epoch {epoch}, on {scope}{}", because(.reason))]
+    #[non_exhaustive]
+    Paused { epoch: Epoch, scope: Scope, reason: Arc<str> },
+    /// No controller has been heard for a lease. The grant passes again if the next renewal shows
+    /// no stop.
+    #[error("{}", lapse(*.overdue))]
+    #[non_exhaustive]
+    Lapsed { overdue: Duration },
+    /// The grant or ticket comes from another Killcord, or from before a recovery.
+    #[error("the grant or ticket belongs to another ledger")]
+    OtherLedger,
+    /// The ticket names an epoch that the ledger has not reached.
+    #[error("the ticket is from epoch {ticket}, but the ledger ends at {known}")]
+    #[non_exhaustive]
+    Ahead { ticket: Epoch, known: Epoch },
+    /// The guard was closed, or belongs to the process that this one was forked from.
+    #[error("the guard is closed")]
+    Closed,
+}
+
+impl Refusal {
+    /// Held until a controller is heard from, though no lease has run out.
+    #[doc(hidden)]
+    pub fn unconfirmed() -> Self {
+        Self::Lapsed { overdue: Duration::ZERO }
+    }
+
+    /// Whether the work is only held, by a pause or a lapse, so that waiting may help.
+    pub fn is_held(&self) -> bool {
+        matches!(self, Self::Paused { .. } | Self::Lapsed { .. })
+    }
+}
+
+fn lapse(overdue: Duration) -> String {
+    match overdue {
+        Duration::ZERO => "waiting to hear from a controller".into(),
+        _ => format!("the lease ran out {} ago", brief(overdue)),
+    }
+}
+
+fn because(reason: &str) -> String {
+    if reason.is_empty() { String::new() } else { format!(": {}", Plain(reason)) }
+}
+
+/// Why a grant could not be made.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum GrantError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(
+        "this worker would not hear of a stop on `{0}`; connect with that scope, or watch a root above it"
+    )]
+    Unwatched(Scope),
+    #[error("a grant holds at most {} scopes", crate::limits::SCOPES_PER_LIST)]
+    TooManyScopes,
+}

@@ -1,0 +1,181 @@
+//! Scopes: the paths that workers carry and stops cover.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::limits;
+use crate::text::Plain;
+
+/// How the root is written in output, on the wire and in the store. Nobody can type it as a scope,
+/// so no unset variable or stray glob stops everything.
+const ROOT: &str = "*";
+const PUNCTUATION: &str = "-_.:@=+|~%";
+
+/// A path such as `prod/billing/agent-7`, in lower case.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Scope(Arc<str>);
+
+/// Why some text is not a scope.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ScopeError {
+    #[error("the scope is empty; is a variable unset?")]
+    Empty,
+    #[error(
+        "the scope `{}` has an empty segment; is a variable unset? To mean all of `{}`, write that",
+        Plain(.typed), Plain(.tidied)
+    )]
+    EmptySegment { typed: String, tidied: String },
+    #[error("a scope takes no `*`; write `{}`, which covers everything beneath it", Plain(.parent))]
+    Wildcard { parent: String },
+    #[error("`*` is not a scope; to mean everything, use `--all` (over HTTP, `\"all\": true`)")]
+    Everything,
+    #[error(
+        "the scope `{}` holds {character:?}; a segment holds only ASCII letters, digits and {PUNCTUATION}",
+        Plain(.typed)
+    )]
+    Character { typed: String, character: char },
+    #[error("the scope is {bytes} bytes long, and the limit is {}", limits::SCOPE_BYTES)]
+    TooLong { bytes: usize },
+    #[error("the scope has {depth} segments, and the limit is {}", limits::SCOPE_DEPTH)]
+    TooDeep { depth: usize },
+}
+
+impl Scope {
+    /// The scope that covers all others.
+    pub fn root() -> Self {
+        Self(ROOT.into())
+    }
+
+    /// Reads a scope as people type it. Never gives the root.
+    pub fn parse(text: &str) -> Result<Self, ScopeError> {
+        let typed = text.trim();
+        if typed.len() > limits::SCOPE_BYTES {
+            return Err(ScopeError::TooLong { bytes: typed.len() });
+        }
+        let segments = || typed.split('/');
+        if segments().all(str::is_empty) {
+            return Err(ScopeError::Empty);
+        }
+        if segments().any(str::is_empty) {
+            let tidied = segments().filter(|s| !s.is_empty()).collect::<Vec<_>>().join("/");
+            return Err(ScopeError::EmptySegment { typed: typed.into(), tidied });
+        }
+        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '/' || PUNCTUATION.contains(c);
+        if let Some(character) = typed.chars().find(|&c| !allowed(c)) {
+            return Err(match typed.trim_end_matches(['*', '/']) {
+                "" => ScopeError::Everything,
+                parent if parent.chars().all(allowed) && typed[parent.len()..].starts_with('/') => {
+                    ScopeError::Wildcard { parent: parent.into() }
+                }
+                _ => ScopeError::Character { typed: typed.into(), character },
+            });
+        }
+        match segments().count() {
+            depth if depth > limits::SCOPE_DEPTH => Err(ScopeError::TooDeep { depth }),
+            _ => Ok(Self(typed.to_ascii_lowercase().into())),
+        }
+    }
+
+    /// Percent-encodes any id so that it can be one segment of a scope.
+    ///
+    /// Letter case is folded, as in every scope: ids that differ only in case share a segment.
+    pub fn encode_segment(id: &str) -> String {
+        const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
+            .remove(b'-')
+            .remove(b'_')
+            .remove(b'.')
+            .remove(b':')
+            .remove(b'@')
+            .remove(b'=')
+            .remove(b'+')
+            .remove(b'|')
+            .remove(b'~');
+        utf8_percent_encode(id, ENCODED).to_string().to_ascii_lowercase()
+    }
+
+    /// The path, or `*` for the root.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.as_str() == ROOT
+    }
+
+    /// Whether `other` is this scope or lies beneath it.
+    pub fn covers(&self, other: &Self) -> bool {
+        let rest = other.0.strip_prefix(self.as_str());
+        self.is_root() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    /// Whether either of the two covers the other.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
+    /// Every scope that covers this one, from the root down to itself, without allocating.
+    pub(crate) fn covering(&self) -> impl Iterator<Item = &str> {
+        let parents = self.0.match_indices('/').map(|(end, _)| &self.0[..end]);
+        (!self.is_root()).then_some(ROOT).into_iter().chain(parents).chain([self.as_str()])
+    }
+}
+
+/// Reads a list of scopes as people type them, sorted and without repeats.
+pub fn parse_list<T: AsRef<str>>(texts: &[T]) -> Result<Vec<Scope>, ScopeError> {
+    let mut scopes =
+        texts.iter().map(|text| Scope::parse(text.as_ref())).collect::<Result<Vec<_>, _>>()?;
+    scopes.sort();
+    scopes.dedup();
+    Ok(scopes)
+}
+
+pub fn list(scopes: &[Scope]) -> String {
+    scopes.iter().map(Scope::as_str).collect::<Vec<_>>().join(", ")
+}
+
+impl Borrow<str> for Scope {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Scope {
+    type Err = ScopeError;
+
+    fn from_str(text: &str) -> Result<Self, ScopeError> {
+        Self::parse(text)
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Serialize for Scope {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Scope {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match String::deserialize(deserializer)?.as_str() {
+            ROOT => Ok(Self::root()),
+            text => Self::parse(text).map_err(serde::de::Error::custom),
+        }
+    }
+}

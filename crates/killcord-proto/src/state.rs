@@ -1,0 +1,194 @@
+//! The store's rows at one revision, indexed for the controller.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::access::{Caller, Tokens};
+use crate::api::{Code, Problem};
+use crate::head::Head;
+use crate::ids::{Digest, Epoch, LedgerId, Revision, Serial, WorkerId};
+use crate::index::remove_from_set;
+use crate::ledger::Ledger;
+use crate::roster::Roster;
+use crate::store::{Change, Counters, FORMAT, Identity, Key, Row, Snapshot, Write};
+use crate::tally::{Standing, Tally};
+use crate::view::View;
+
+/// Why rows cannot be trusted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Damage {
+    #[error("it holds no ledger")]
+    NoLedger,
+    #[error("it has format {0}, and this version of Killcord reads format {FORMAT}")]
+    Format(u32),
+    #[error("its hash chain is broken at epoch {0}")]
+    BrokenChain(Epoch),
+    #[error("the verdict of epoch {0} is missing or names an unknown worker")]
+    BrokenVerdict(Epoch),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct State {
+    pub revision: Revision,
+    pub identity: Arc<Identity>,
+    pub counters: Counters,
+    pub halt: Option<Arc<Head>>,
+    pub ledger: Ledger,
+    /// The ledger's effect on every scope.
+    pub view: View,
+    pub tokens: Tokens,
+    pub roster: Roster,
+    pub goodbyes: BTreeSet<WorkerId>,
+    tallies: BTreeMap<Epoch, Arc<Tally>>,
+    /// For each worker, the open verdicts in which it has not yet stopped.
+    owed: BTreeMap<Serial, BTreeSet<Epoch>>,
+}
+
+impl State {
+    pub fn load(Snapshot { revision, mut rows }: Snapshot) -> Result<Self, Damage> {
+        rows.sort_unstable_by_key(Row::key);
+        let Some(Row::Identity(identity)) = rows.first() else { return Err(Damage::NoLedger) };
+        if identity.format != FORMAT {
+            return Err(Damage::Format(identity.format));
+        }
+        let mut state = Self {
+            revision,
+            identity: identity.clone(),
+            counters: Counters::default(),
+            halt: None,
+            ledger: Ledger::default(),
+            view: View::new(identity.lineage.ledger),
+            tokens: Tokens::default(),
+            roster: Roster::default(),
+            goodbyes: BTreeSet::new(),
+            tallies: BTreeMap::new(),
+            owed: BTreeMap::new(),
+        };
+        for row in rows {
+            if let Row::Record(record) = &row
+                && (record.previous != state.ledger.tip().hash
+                    || record.hash != record.content_hash())
+            {
+                return Err(Damage::BrokenChain(record.epoch));
+            }
+            state.put(&row);
+        }
+        state.check_whole()?;
+        Ok(state)
+    }
+
+    fn check_whole(&self) -> Result<(), Damage> {
+        let last = self.ledger.records().last().ok_or(Damage::NoLedger)?;
+        let tokens = self.tokens.all().map(|token| token.id);
+        if self.tallies.keys().copied().chain(tokens).any(|epoch| epoch > last.epoch) {
+            return Err(Damage::BrokenChain(last.epoch.next()));
+        }
+        let holds = self.ledger.records().iter().filter(|record| record.hold().is_some());
+        let unjudged = holds.map(|record| record.epoch).filter(|e| !self.tallies.contains_key(e));
+        let strangers = self.owed.iter().filter(|(serial, _)| self.roster.get(**serial).is_none());
+        let broken =
+            unjudged.chain(strangers.flat_map(|(_, epochs)| epochs.first().copied())).next();
+        broken.map_or(Ok(()), |epoch| Err(Damage::BrokenVerdict(epoch)))
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let mut rows = vec![Row::Identity(self.identity.clone()), Row::Counters(self.counters)];
+        rows.extend(self.halt.clone().map(Row::Halt));
+        rows.extend(self.ledger.records().iter().cloned().map(Row::Record));
+        rows.extend(self.tokens.all().cloned().map(Arc::new).map(Row::Token));
+        rows.extend(self.roster.entries().cloned().map(Row::Entry));
+        rows.extend(self.goodbyes.iter().copied().map(Row::Goodbye));
+        rows.extend(self.tallies.values().cloned().map(Row::Tally));
+        Snapshot { revision: self.revision, rows }
+    }
+
+    pub fn apply(&mut self, write: &Write) {
+        assert_eq!(write.revision, self.revision.next(), "writes are applied in order");
+        self.revision = write.revision;
+        for change in &write.changes {
+            match change {
+                Change::Put(row) => self.put(row),
+                Change::Delete(Key::Halt) => self.halt = None,
+                Change::Delete(Key::Entry(serial)) => self.roster.remove(*serial),
+                Change::Delete(Key::Goodbye(id)) => _ = self.goodbyes.remove(id),
+                Change::Delete(key) => unreachable!("{key} is never deleted"),
+            }
+        }
+    }
+
+    fn put(&mut self, row: &Row) {
+        match row {
+            Row::Identity(identity) => {
+                self.identity = identity.clone();
+                self.view.move_to(identity.lineage.ledger);
+            }
+            Row::Counters(counters) => self.counters = *counters,
+            Row::Halt(head) => self.halt = Some(head.clone()),
+            Row::Record(record) => {
+                self.ledger.append(record.clone());
+                self.ledger.notice(record, |_| true).inspect(|notice| self.view.apply(notice));
+                self.view.advance(record.epoch);
+            }
+            Row::Token(token) => self.tokens.put((**token).clone()),
+            Row::Entry(entry) => self.roster.put(entry.clone()),
+            Row::Goodbye(id) => _ = self.goodbyes.insert(*id),
+            Row::Tally(tally) => self.put_tally(tally),
+        }
+    }
+
+    fn put_tally(&mut self, tally: &Arc<Tally>) {
+        match self.tallies.insert(tally.epoch, tally.clone()) {
+            Some(old) => {
+                let done = |serial| tally.ended || tally.standing(serial) == Standing::Stopped;
+                for (serial, _) in old.unconfirmed().filter(|(serial, _)| done(*serial)) {
+                    remove_from_set(&mut self.owed, &serial, &tally.epoch);
+                }
+            }
+            None if tally.ended => {}
+            None => {
+                for (serial, _) in tally.unconfirmed() {
+                    self.owed.entry(serial).or_default().insert(tally.epoch);
+                }
+            }
+        }
+    }
+
+    pub fn ledger_id(&self) -> LedgerId {
+        self.identity.lineage.ledger
+    }
+
+    pub fn halted(&self) -> Option<Problem> {
+        let (head, own) = (self.halt.as_ref()?, self.ledger.tip().epoch);
+        Some(Code::Halted.because(format!(
+            "history was lost: a worker has seen epoch {} of ledger {}, which this store (at epoch {own}) lacks. \
+             The whole fleet is held until an admin runs `killcord recover`",
+            head.epoch, head.ledger
+        )))
+    }
+
+    pub fn tally(&self, epoch: Epoch) -> Option<&Arc<Tally>> {
+        self.tallies.get(&epoch)
+    }
+
+    pub fn open_tallies(&self) -> impl Iterator<Item = &Arc<Tally>> {
+        self.tallies.values().filter(|tally| tally.is_open())
+    }
+
+    /// The open verdicts that have yet to count this worker as stopped, oldest first.
+    pub fn owed_by(&self, serial: Serial) -> impl Iterator<Item = Epoch> {
+        self.owed.get(&serial).into_iter().flatten().copied()
+    }
+
+    /// Who holds the secret with this hash.
+    pub fn caller(&self, credential: Digest) -> Result<Caller<'_>, Problem> {
+        let in_tree = || {
+            let supervisor = self.roster.supervisor_with(credential)?;
+            Some(Caller { token: self.tokens.get(supervisor.token)?, supervisor: Some(supervisor) })
+        };
+        let direct =
+            self.tokens.with_hash(credential).map(|token| Caller { token, supervisor: None });
+        direct
+            .or_else(in_tree)
+            .ok_or_else(|| Code::Unauthorized.because("the controller does not know this token"))
+    }
+}

@@ -1,0 +1,214 @@
+//! The stored part of a verdict. Every operation on it only raises it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Epoch, Serial};
+use crate::{is_default, limits};
+
+/// What is proved of one worker, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// It has not answered, and may still hold a lease.
+    Waiting,
+    /// It has not answered, and holds no lease that lacks the stop.
+    Lapsed,
+    /// It can start nothing, but covered actions are still running.
+    Draining,
+    /// No covered action is running or can start.
+    Stopped,
+}
+
+/// What is proved of a stop, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Proof {
+    /// It is durable, which promises nothing yet.
+    Committed,
+    /// No covered action can start, anywhere.
+    Fenced,
+    /// And none is still running.
+    Stopped,
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["waiting", "lapsed", "draining", "stopped"][*self as usize])
+    }
+}
+
+impl fmt::Display for Proof {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["committed", "fenced", "stopped"][*self as usize])
+    }
+}
+
+/// A worker that a stop concerns and that is in none of the three sets has stopped.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tally {
+    pub epoch: Epoch,
+    pub concerned: usize,
+    pub matched: bool,
+    #[serde(with = "runs", skip_serializing_if = "is_default")]
+    pub waiting: BTreeSet<Serial>,
+    #[serde(with = "runs", skip_serializing_if = "is_default")]
+    pub lapsed: BTreeSet<Serial>,
+    #[serde(with = "runs", skip_serializing_if = "is_default")]
+    pub draining: BTreeSet<Serial>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub fenced_us: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stopped_us: Option<u64>,
+    /// What unconfirmed workers say that they are still doing.
+    #[serde(with = "pairs", skip_serializing_if = "is_default")]
+    pub notes: BTreeMap<Serial, String>,
+    /// Workers counted as stopped on somebody's word.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forgotten: Vec<String>,
+    /// A pause's verdict ends at its resume.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ended: bool,
+    /// The names of those unconfirmed when it ended, whose entries may since have gone.
+    #[serde(with = "pairs", skip_serializing_if = "is_default")]
+    pub last_names: BTreeMap<Serial, String>,
+}
+
+impl Tally {
+    pub fn proof(&self) -> Proof {
+        if !self.waiting.is_empty() {
+            Proof::Committed
+        } else if self.lapsed.is_empty() && self.draining.is_empty() {
+            Proof::Stopped
+        } else {
+            Proof::Fenced
+        }
+    }
+
+    /// Whether nobody is left but the lapsed, so that waiting longer is no use.
+    pub fn is_settled(&self) -> bool {
+        self.ended || (self.waiting.is_empty() && self.draining.is_empty())
+    }
+
+    /// Whether it can still rise.
+    pub fn is_open(&self) -> bool {
+        !self.ended && self.proof() != Proof::Stopped
+    }
+
+    pub fn standing(&self, serial: Serial) -> Standing {
+        self.sets().find(|(set, _)| set.contains(&serial)).map_or(Standing::Stopped, |(_, s)| s)
+    }
+
+    pub fn unconfirmed(&self) -> impl Iterator<Item = (Serial, Standing)> {
+        self.sets().flat_map(|(set, standing)| set.iter().map(move |&serial| (serial, standing)))
+    }
+
+    fn sets(&self) -> impl Iterator<Item = (&BTreeSet<Serial>, Standing)> {
+        use Standing::{Draining, Lapsed, Waiting};
+        [(&self.waiting, Waiting), (&self.lapsed, Lapsed), (&self.draining, Draining)].into_iter()
+    }
+
+    pub(crate) fn raise(&mut self, serial: Serial, to: Standing) {
+        if self.ended || self.standing(serial) >= to {
+            return;
+        }
+        for set in [&mut self.waiting, &mut self.lapsed, &mut self.draining] {
+            set.remove(&serial);
+        }
+        match to {
+            Standing::Waiting => unreachable!("nothing is below waiting"),
+            Standing::Lapsed => _ = self.lapsed.insert(serial),
+            Standing::Draining => _ = self.draining.insert(serial),
+            Standing::Stopped => _ = self.notes.remove(&serial),
+        }
+    }
+
+    pub(crate) fn takes_note(&self, serial: Serial, note: &str) -> bool {
+        self.standing(serial) != Standing::Stopped
+            && match self.notes.get(&serial) {
+                Some(known) => known != note,
+                None => self.notes.len() < limits::NAMES_PER_LISTED_VERDICT,
+            }
+    }
+
+    /// Adds to this stored tally whatever more `heard` proves.
+    pub(crate) fn raised_by(&self, heard: &Self) -> Self {
+        let mut raised = self.clone();
+        if !self.ended {
+            self.unconfirmed().for_each(|(serial, _)| raised.raise(serial, heard.standing(serial)));
+            raised.matched |= heard.matched;
+            for (&serial, note) in &heard.notes {
+                if raised.takes_note(serial, note) {
+                    raised.notes.insert(serial, note.clone());
+                }
+            }
+        }
+        raised
+    }
+
+    /// Notes how long each proof took, the first time that it holds.
+    pub(crate) fn stamp(&mut self, since_commit: Duration) {
+        let elapsed = u64::try_from(since_commit.as_micros()).unwrap_or(u64::MAX);
+        if self.proof() >= Proof::Fenced {
+            let fenced = *self.fenced_us.get_or_insert(elapsed);
+            if self.proof() == Proof::Stopped {
+                self.stopped_us.get_or_insert(elapsed.max(fenced));
+            }
+        }
+    }
+}
+
+/// Stores a set as `[first, last]` pairs, since a fleet's serial numbers are mostly consecutive.
+mod runs {
+    use std::collections::BTreeSet;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::ids::Serial;
+
+    /// Far above any roster; keeps a damaged backup from asking for all memory.
+    const MOST: usize = 10_000_000;
+
+    pub fn serialize<S: Serializer>(set: &BTreeSet<Serial>, to: S) -> Result<S::Ok, S::Error> {
+        let mut runs: Vec<(Serial, Serial)> = Vec::new();
+        for &serial in set {
+            match runs.last_mut() {
+                Some((_, last)) if last.next() == serial => *last = serial,
+                _ => runs.push((serial, serial)),
+            }
+        }
+        to.collect_seq(runs)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeSet<Serial>, D::Error> {
+        let runs = Vec::<(u64, u64)>::deserialize(from)?;
+        let serials = || runs.iter().flat_map(|&(first, last)| first..=last);
+        match serials().nth(MOST) {
+            Some(_) => Err(serde::de::Error::custom("a verdict names too many workers")),
+            None => Ok(serials().map(Serial).collect()),
+        }
+    }
+}
+
+/// Stores a map as `[key, value]` pairs, since JSON has no numeric keys.
+mod pairs {
+    use std::collections::BTreeMap;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::ids::Serial;
+
+    type Map = BTreeMap<Serial, String>;
+
+    pub fn serialize<S: Serializer>(map: &Map, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(map)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Map, D::Error> {
+        Ok(Vec::<(Serial, String)>::deserialize(from)?.into_iter().collect())
+    }
+}

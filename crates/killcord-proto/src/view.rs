@@ -1,0 +1,134 @@
+//! A copy of the ledger's effect on some scopes, and the check against it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::grant::Grant;
+use crate::ids::{Epoch, LedgerId};
+use crate::ledger::HoldKind;
+use crate::refusal::{GrantError, Refusal};
+use crate::scope::Scope;
+use crate::wire::{Hold, Notice};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    ledger: LedgerId,
+    epoch: Epoch,
+    scopes: BTreeMap<Scope, History>,
+    in_force: BTreeMap<Epoch, Scope>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct History {
+    /// Never evicted: it is what keeps old grants void after the resume.
+    last_stop: Option<Arc<Hold>>,
+    last_urgent_stop: Epoch,
+    in_force: Vec<Arc<Hold>>,
+}
+
+impl View {
+    pub fn new(ledger: LedgerId) -> Self {
+        Self { ledger, epoch: Epoch(0), scopes: BTreeMap::new(), in_force: BTreeMap::new() }
+    }
+
+    pub fn ledger(&self) -> LedgerId {
+        self.ledger
+    }
+
+    /// For a controller, whose new ledger keeps the records of the one that it succeeds.
+    pub(crate) fn move_to(&mut self, successor: LedgerId) {
+        self.ledger = successor;
+    }
+
+    /// The epoch through which this view is complete.
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    /// The caller applies notices in order and leaves none out.
+    pub(crate) fn apply(&mut self, notice: &Notice) {
+        match notice {
+            Notice::Hold(hold) => {
+                let history = self.scopes.entry(hold.scope.clone()).or_default();
+                if hold.kind == HoldKind::Stop {
+                    history.last_stop = Some(hold.clone());
+                }
+                if hold.now {
+                    history.last_urgent_stop = hold.epoch;
+                }
+                history.in_force.reserve_exact(1);
+                history.in_force.push(hold.clone());
+                self.in_force.insert(hold.epoch, hold.scope.clone());
+            }
+            Notice::Resume { lifts, .. } => lifts.iter().for_each(|&epoch| self.lift(epoch)),
+        }
+        self.advance(notice.epoch());
+    }
+
+    fn lift(&mut self, epoch: Epoch) {
+        let Some(scope) = self.in_force.remove(&epoch) else { return };
+        let history = self.scopes.get_mut(&scope).expect("a hold in force has a history");
+        history.in_force.retain(|hold| hold.epoch != epoch);
+        if history.in_force.is_empty() && history.last_stop.is_none() {
+            self.scopes.remove(&scope);
+        }
+    }
+
+    pub(crate) fn advance(&mut self, through: Epoch) {
+        self.epoch = self.epoch.max(through);
+    }
+
+    /// All of the check but the lease. A stop outranks a pause, since waiting would be in vain.
+    pub fn check(&self, grant: &Grant) -> Result<(), Refusal> {
+        if grant.ledger() != self.ledger {
+            return Err(Refusal::OtherLedger);
+        }
+        let mut paused = None;
+        for (history, taken) in self.histories(grant) {
+            let voiding = history.last_stop.iter().filter(|stop| stop.epoch > taken);
+            for hold in voiding.chain(&history.in_force) {
+                match hold.kind {
+                    HoldKind::Stop => return Err(hold.refusal()),
+                    HoldKind::Pause => paused = Some(hold),
+                }
+            }
+        }
+        match grant.stamped_scopes().iter().find(|(_, taken)| *taken > self.epoch) {
+            Some(&(_, ticket)) => Err(Refusal::Ahead { ticket, known: self.epoch }),
+            None => paused.map_or(Ok(()), |pause| Err(pause.refusal())),
+        }
+    }
+
+    /// Whether a stop that refuses `grant` was given with `--now`.
+    pub fn stopped_urgently(&self, grant: &Grant) -> bool {
+        self.histories(grant).any(|(history, taken)| history.last_urgent_stop > taken)
+    }
+
+    fn histories<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = (&'a History, Epoch)> {
+        grant.stamped_scopes().iter().flat_map(|(scope, taken)| {
+            scope.covering().filter_map(|above| Some((self.scopes.get(above)?, *taken)))
+        })
+    }
+
+    /// A grant with all the scopes of `parents` at their old epochs, and `added` at this view's.
+    ///
+    /// A stop refuses it, or it would come alive at the resume. A pause does not.
+    pub fn grant<'a>(
+        &self,
+        parents: impl IntoIterator<Item = &'a Grant>,
+        added: &[Scope],
+    ) -> Result<Grant, GrantError> {
+        let unless_ended = |grant: &Grant| match self.check(grant) {
+            Err(refusal) if !refusal.is_held() => Err(refusal),
+            _ => Ok(()),
+        };
+        let mut scopes: Vec<_> = added.iter().map(|scope| (scope.clone(), self.epoch)).collect();
+        for parent in parents {
+            unless_ended(parent)?;
+            scopes.extend_from_slice(parent.stamped_scopes());
+        }
+        let grant = Grant::new(self.ledger, scopes)?;
+        unless_ended(&grant)?;
+        Ok(grant)
+    }
+}

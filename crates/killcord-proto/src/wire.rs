@@ -1,0 +1,200 @@
+//! The messages on the workers' stream. `docs/wire.md` describes them for other languages.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::Problem;
+use crate::head::{Head, Lineage, Tip};
+use crate::ids::{Epoch, WorkerId};
+use crate::ledger::HoldKind;
+use crate::refusal::Refusal;
+use crate::roster::Spec;
+use crate::scope::Scope;
+use crate::{is_default, limits};
+
+/// The path of the stream, which carries the wire's version.
+pub const STREAM_PATH: &str = "/v1/stream";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ToController {
+    Renew(Box<Renewal>),
+    Answer {
+        entry: WorkerId,
+        answer: Answer,
+    },
+    Goodbye {
+        entry: WorkerId,
+        /// Said for another process, by a worker that saw it end.
+        #[serde(default, skip_serializing_if = "is_default")]
+        witnessed: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Renewal {
+    pub entry: WorkerId,
+    pub number: u64,
+    /// The epoch through which the worker's view is complete.
+    pub have: Epoch,
+    /// The newest head that the worker has seen.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub head: Option<Head>,
+    /// Sent until the worker knows that its entry exists.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub join: Option<Join>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub answer: Option<Answer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Join {
+    #[serde(flatten)]
+    pub spec: Arc<Spec>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub marked: bool,
+    /// The id under which this same worker was forgotten, so that it can still raise old verdicts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replaces: Option<WorkerId>,
+}
+
+/// What a worker has proved. Once true it stays true, so it may be repeated, late or reordered.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Answer {
+    /// Which history the epochs belong to.
+    pub tip: Tip,
+    /// No action can start that a stop or pause up to this epoch refuses.
+    pub applied: Epoch,
+    /// Those among them whose covered actions are still running.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draining: Vec<Epoch>,
+    /// Recent ones that covered a scope that a live grant had added.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub matched: Vec<Epoch>,
+    /// What is still running, for the operator.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub note: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub frozen: Option<Frozen>,
+}
+
+/// A supervisor's word for the guards inside its frozen tree, which cannot answer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Frozen {
+    /// The tree stays frozen at least until each of these is lifted.
+    pub pauses: Vec<Epoch>,
+    pub guards: Vec<WorkerId>,
+}
+
+impl ToController {
+    /// Reads one frame from a worker.
+    pub fn parse(frame: &[u8]) -> Result<Self, String> {
+        let message: Self = serde_json::from_slice(frame).map_err(|error| error.to_string())?;
+        let answer = match &message {
+            Self::Renew(renewal) => renewal.answer.as_ref(),
+            Self::Answer { answer, .. } => Some(answer),
+            Self::Goodbye { .. } => None,
+        };
+        match answer.is_none_or(Answer::is_within_limits) {
+            true => Ok(message),
+            false => Err("the answer is past a limit on its lists or its note".into()),
+        }
+    }
+}
+
+impl Answer {
+    fn is_within_limits(&self) -> bool {
+        let (pauses, guards) = self
+            .frozen
+            .as_ref()
+            .map_or((0, 0), |frozen| (frozen.pauses.len(), frozen.guards.len()));
+        self.draining.len().max(self.matched.len()).max(pauses) <= limits::EPOCHS_PER_ANSWER
+            && guards <= limits::GUARDS_PER_TREE
+            && self.note.as_ref().is_none_or(|note| note.len() <= limits::NOTE_BYTES)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ToWorker {
+    Lease {
+        entry: WorkerId,
+        number: u64,
+        update: Update,
+        /// Sent when the renewal echoed no head.
+        #[serde(default, skip_serializing_if = "is_default")]
+        lineage: Option<Box<Lineage>>,
+    },
+    Push {
+        entry: WorkerId,
+        update: Update,
+    },
+    Refused {
+        entry: WorkerId,
+        number: u64,
+        error: Problem,
+        /// Sent with `ledger_retired`.
+        #[serde(default, skip_serializing_if = "is_default")]
+        lineage: Option<Box<Lineage>>,
+    },
+    Farewell {
+        entry: WorkerId,
+    },
+    /// The last frame was not understood. The connection closes next.
+    Error {
+        error: Problem,
+    },
+    /// A kind of message from a newer controller.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Every record in `(after, through]` that concerns the worker.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Update {
+    pub head: Head,
+    pub after: Epoch,
+    pub through: Epoch,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub records: Vec<Notice>,
+}
+
+/// A record, as much of it as a worker needs. An unknown kind fails the frame: a worker that
+/// skipped it would claim to have applied it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Notice {
+    Hold(Arc<Hold>),
+    Resume { epoch: Epoch, lifts: Vec<Epoch> },
+}
+
+/// A stop or a pause.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Hold {
+    pub epoch: Epoch,
+    pub kind: HoldKind,
+    pub scope: Scope,
+    pub reason: Arc<str>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub now: bool,
+}
+
+impl Notice {
+    pub fn epoch(&self) -> Epoch {
+        match self {
+            Self::Hold(hold) => hold.epoch,
+            Self::Resume { epoch, .. } => *epoch,
+        }
+    }
+}
+
+impl Hold {
+    pub(crate) fn refusal(&self) -> Refusal {
+        let (epoch, scope, reason) = (self.epoch, self.scope.clone(), self.reason.clone());
+        match self.kind {
+            HoldKind::Stop => Refusal::Stopped { epoch, scope, reason },
+            HoldKind::Pause => Refusal::Paused { epoch, scope, reason },
+        }
+    }
+}

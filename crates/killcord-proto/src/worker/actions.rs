@@ -1,0 +1,123 @@
+//! The work that a worker is running, and which stops and pauses it keeps from being proved.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::grant::Grant;
+use crate::ids::{Epoch, LedgerId};
+use crate::ledger::HoldKind;
+use crate::wire::Hold;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ActionId(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    /// Code that calls the check before it starts anything more.
+    Cooperating,
+    /// A process tree, which calls no check and so may start anything while it runs.
+    RunningTree,
+    FrozenTree,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Running {
+    pub grant: Grant,
+    pub label: Cow<'static, str>,
+    pub kind: Kind,
+    pub covered_by: BTreeMap<Epoch, HoldKind>,
+}
+
+/// What the running actions mean for an answer.
+#[derive(Default)]
+pub(super) struct Outstanding<'a> {
+    /// The first stop or pause that a running tree has yet to obey.
+    pub unobeyed: Option<Epoch>,
+    pub draining: BTreeSet<Epoch>,
+    pub frozen_by: BTreeSet<Epoch>,
+    pub labels: BTreeSet<&'a str>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Actions {
+    running: BTreeMap<ActionId, Running>,
+    /// Kept apart so that an answer costs nothing while no stop is about.
+    covered: BTreeSet<ActionId>,
+    begun: u64,
+}
+
+impl Actions {
+    pub fn begin(&mut self, grant: Grant, label: Cow<'static, str>, kind: Kind) -> ActionId {
+        self.begun += 1;
+        let id = ActionId(self.begun);
+        self.running.insert(id, Running { grant, label, kind, covered_by: BTreeMap::new() });
+        id
+    }
+
+    /// Returns whether a stop or a pause was waiting for it.
+    pub fn end(&mut self, id: ActionId) -> bool {
+        self.running.remove(&id);
+        self.covered.remove(&id)
+    }
+
+    pub fn get_mut(&mut self, id: ActionId) -> &mut Running {
+        self.running.get_mut(&id).expect("an action is used only until it ends")
+    }
+
+    pub fn is_covered(&self, id: ActionId) -> bool {
+        self.covered.contains(&id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    /// An action passed the check before this hold was applied, so its scopes alone decide. The
+    /// exception is one left over from a retired ledger, which every stop has to wait for.
+    pub fn cover(&mut self, hold: &Hold, ledger: LedgerId) {
+        for (id, action) in &mut self.running {
+            let void = hold.kind == HoldKind::Stop && action.grant.ledger() != ledger;
+            if void || action.grant.scopes().any(|scope| hold.scope.covers(scope)) {
+                action.covered_by.insert(hold.epoch, hold.kind);
+                self.covered.insert(*id);
+            }
+        }
+    }
+
+    /// A stop goes on waiting for its actions after the resume. A pause does not. Returns whether
+    /// an answer may now claim more.
+    pub fn lift(&mut self, lifts: &[Epoch]) -> bool {
+        let any_covered = !self.covered.is_empty();
+        self.uncover(|epoch, kind| kind == HoldKind::Pause && lifts.contains(&epoch));
+        any_covered
+    }
+
+    pub fn uncover(&mut self, is_over: impl Fn(Epoch, HoldKind) -> bool) {
+        self.covered.retain(|id| {
+            let action = self.running.get_mut(id).expect("a covered action is running");
+            action.covered_by.retain(|&epoch, &mut kind| !is_over(epoch, kind));
+            !action.covered_by.is_empty()
+        });
+    }
+
+    pub fn outstanding(&self) -> Outstanding<'_> {
+        let mut outstanding = Outstanding::default();
+        for action in self.covered.iter().map(|id| &self.running[id]) {
+            for (&epoch, &hold) in &action.covered_by {
+                match (action.kind, hold) {
+                    (Kind::FrozenTree, HoldKind::Pause) => {
+                        outstanding.frozen_by.insert(epoch);
+                        continue;
+                    }
+                    (Kind::RunningTree, _) => {
+                        outstanding.unobeyed =
+                            Some(outstanding.unobeyed.unwrap_or(epoch).min(epoch));
+                    }
+                    _ => _ = outstanding.draining.insert(epoch),
+                }
+                outstanding.labels.insert(&action.label);
+            }
+        }
+        outstanding
+    }
+}

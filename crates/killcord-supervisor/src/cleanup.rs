@@ -1,0 +1,92 @@
+//! `--cleanup`: cancels the work that the tree handed elsewhere.
+
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use killcord::internal::{action_id, with_worker};
+use killcord::{Action, Guard};
+
+use crate::supervise::withhold_tokens;
+use crate::{notices, sys};
+
+/// Waits for its input to close, which takes the end of both the supervisor and the keeper, and
+/// then cleans up if the command had started and the supervisor had not finished. Nobody is left to
+/// report to, so it gives up in the end.
+const UNDERSTUDY: &str = r#"trap '' HUP INT TERM
+read -r started || exit 0
+read -r finished && exit 0
+for pause in 0 1 2 4 8 15 30 60 60 60; do sleep "$pause"; sh -c "$1" </dev/null && exit 0; done"#;
+
+pub(crate) struct Cleanup {
+    command: String,
+    understudy: Option<(Child, PipeWriter)>,
+}
+
+impl Cleanup {
+    pub fn new(command: String) -> io::Result<Self> {
+        let mut cleanup = Self { command, understudy: None };
+        cleanup.engage_understudy()?;
+        Ok(cleanup)
+    }
+
+    pub fn engage_understudy(&mut self) -> io::Result<()> {
+        let (input, cue) = io::pipe()?;
+        let mut understudy = shell(&[UNDERSTUDY, "kc-cleanup", &self.command]);
+        self.understudy = Some((understudy.stdin(input).process_group(0).spawn()?, cue));
+        Ok(())
+    }
+
+    /// For the keeper to hold, so that the understudy also waits for the tree's end.
+    pub fn cue(&self) -> io::Result<Option<OwnedFd>> {
+        self.understudy.as_ref().map(|(_, cue)| cue.try_clone().map(OwnedFd::from)).transpose()
+    }
+
+    pub fn command_is_starting(&mut self) {
+        self.understudy.as_mut().map(|(_, cue)| cue.write_all(b"\n"));
+    }
+
+    pub fn dismiss_understudy(&mut self) {
+        if let Some((mut understudy, mut cue)) = self.understudy.take() {
+            _ = cue.write_all(b"\n\n");
+            _ = understudy.wait();
+        }
+    }
+
+    /// Returns only once the command has succeeded. Until then `action` keeps the worker draining.
+    pub async fn run(&self, guard: &Guard, action: &Action) {
+        let show =
+            |note: String| _ = with_worker(guard, |worker| worker.relabel(action_id(action), note));
+        show("the clean-up command is running".into());
+        for failures in 1_u32.. {
+            let mut command = shell(&[&self.command]);
+            let ran =
+                tokio::task::spawn_blocking(move || command.stdin(Stdio::null()).status()).await;
+            let failure = match ran.map_err(io::Error::other).flatten() {
+                Ok(status) if status.success() => return,
+                Ok(status) => status.to_string(),
+                Err(error) => error.to_string(),
+            };
+            let note = format!(
+                "the clean-up command failed ({failure}) on attempt {failures}, and will be retried"
+            );
+            notices::say(&note);
+            show(note);
+            tokio::time::sleep(
+                (Duration::from_millis(125) * (1 << failures.min(8))).min(Duration::from_secs(10)),
+            )
+            .await;
+        }
+    }
+}
+
+/// Its output goes to standard error, since standard output is the command's.
+fn shell(arguments: &[&str]) -> Command {
+    let mut shell = Command::new("sh");
+    shell.arg("-c").args(arguments).stdout(io::stderr());
+    withhold_tokens(&mut shell);
+    sys::unblock_signals_in(&mut shell);
+    shell
+}

@@ -1,0 +1,186 @@
+//! The supervisor's end of the keeper: starting it, talking to it, and taking over if it dies.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use killcord::internal::linux::boot_time;
+use killcord_proto::switch::Order;
+use nix::unistd::Pid;
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+
+use crate::channel::{self, Plan, Report, ToKeeper};
+use crate::containment::{Containment, Mechanism};
+use crate::tree::Tree;
+use crate::tree::cgroup::Cgroup;
+use crate::tree::processes::Processes;
+use crate::{keeper, sys};
+
+pub(crate) struct Keeper {
+    process: Child,
+    lines: Lines<BufReader<UnixStream>>,
+    orders: u64,
+    pub child: Pid,
+    pub containment: Containment,
+    cgroup: Option<PathBuf>,
+}
+
+impl Keeper {
+    /// Leaves out what the host refuses, unless it is `required`. `prepare` gives the keeper the
+    /// environment that the child will have, and may add a descriptor for the keeper to hold.
+    pub async fn launch(
+        mut plan: Plan,
+        required: &[Mechanism],
+        prepare: impl Fn(&mut Command) -> io::Result<Option<OwnedFd>>,
+    ) -> Result<Self, String> {
+        loop {
+            let started = Self::start(&plan, &prepare).await;
+            let (mut keeper, report) =
+                started.map_err(|error| format!("cannot start the keeper: {error}"))?;
+            if let Some(Report::Ready { child, cgroup }) = report {
+                return Ok(Self { child: Pid::from_raw(child), cgroup, ..keeper });
+            }
+            _ = keeper.process.wait();
+            let (missing, why) = match report {
+                Some(Report::NoCgroup(why)) => (Mechanism::Cgroup, why),
+                Some(Report::NoPidNamespace(why)) => (Mechanism::PidNamespace, why),
+                Some(Report::Failed(why)) => return Err(why),
+                _ => return Err("the keeper ended before it was ready".into()),
+            };
+            if required.contains(&missing) {
+                return Err(format!("this host allows no {missing} containment: {why}"));
+            }
+            plan.containment.cgroup &= missing != Mechanism::Cgroup;
+            plan.containment.pid_namespace &= missing != Mechanism::PidNamespace;
+        }
+    }
+
+    async fn start(
+        plan: &Plan,
+        prepare: impl Fn(&mut Command) -> io::Result<Option<OwnedFd>>,
+    ) -> io::Result<(Self, Option<Report>)> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        for fd in [OwnedFd::from(theirs)].into_iter().chain(prepare(&mut command)?) {
+            let number = sys::pass_on(&mut command, fd);
+            command.arg(number.to_string());
+        }
+        let process = command.arg0(keeper::NAME).process_group(0).spawn()?;
+        drop(command);
+        ours.set_nonblocking(true)?;
+        let mut socket = UnixStream::from_std(ours)?;
+        socket.write_all(&channel::encode(plan)).await?;
+        let (lines, containment) = (BufReader::new(socket).lines(), plan.containment);
+        let mut keeper =
+            Self { process, lines, orders: 0, child: Pid::from_raw(0), containment, cgroup: None };
+        let report = keeper.report().await;
+        Ok((keeper, report))
+    }
+
+    /// A failure shows as the end of the reports.
+    pub async fn tell(&mut self, message: ToKeeper) {
+        _ = self.lines.get_mut().get_mut().write_all(&channel::encode(&message)).await;
+    }
+
+    /// Returns the order's number.
+    pub async fn order(&mut self, order: Order) -> u64 {
+        self.orders += 1;
+        self.tell(ToKeeper::Order { number: self.orders, order }).await;
+        self.orders
+    }
+
+    /// `None` once the keeper is gone. Loses nothing if it is cancelled.
+    pub async fn report(&mut self) -> Option<Report> {
+        channel::decode(&self.lines.next_line().await.ok()??).ok()
+    }
+
+    /// Ends the tree if it is still there, and waits for the keeper.
+    pub fn dismiss(self) {
+        let Self { mut process, lines, .. } = self;
+        drop(lines);
+        _ = process.wait();
+    }
+
+    /// After the keeper's death. Its orphans have come to this process, which must have no other
+    /// children. Returns when the tree has been seen empty.
+    pub async fn end_orphans(&mut self) -> io::Result<()> {
+        self.process.wait()?;
+        let mut tree =
+            Tree::new(Processes::descendants_of_this_process()?, self.abandoned_cgroup(), None);
+        tokio::task::spawn_blocking(move || purge(&mut tree)).await.map_err(io::Error::other)
+    }
+
+    pub fn abandoned_cgroup(&self) -> Option<Cgroup> {
+        Cgroup::adopt(self.cgroup.clone()?).ok()
+    }
+}
+
+pub(crate) fn purge(tree: &mut Tree) {
+    let mut pause = Duration::from_micros(100);
+    while !tree.reap(|_, _| {}) {
+        tree.kill();
+        std::thread::sleep(pause);
+        pause = (pause + pause / 8).min(Duration::from_millis(100));
+    }
+}
+
+/// Makes this process the heir to a dead keeper's orphans. One that came with children, from a
+/// shell's `exec`, declines: it could not tell their orphans from the tree's.
+pub(crate) fn become_heir() -> bool {
+    let any_child =
+        waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT);
+    any_child.is_err() && nix::sys::prctl::set_child_subreaper(true).is_ok()
+}
+
+/// Lets the other end of a pipe see when the command closes its input or output.
+pub(crate) fn release_standard_streams() {
+    if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+        _ = nix::unistd::dup2_stdin(&null).and(nix::unistd::dup2_stdout(&null));
+    }
+}
+
+/// Runs a small tree in one kind of containment, lets its lease run out, and kills it.
+pub async fn try_out(mechanism: Mechanism) -> Result<(), String> {
+    let lease = Duration::from_millis(500);
+    let command = ["sh", "-c", "sleep 30 & sleep 30"].map(Into::into).to_vec();
+    let plan = Plan {
+        command,
+        lease,
+        grace: Duration::ZERO,
+        containment: Containment::only(mechanism),
+        user: None,
+    };
+    let quiet = |command: &mut Command| {
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        Ok(None)
+    };
+    let mut keeper = Keeper::launch(plan, &[mechanism], quiet).await?;
+    keeper.tell(ToKeeper::Ticket(String::new())).await;
+    let run = keeper.order(Order::Run { until: boot_time() + lease }).await;
+    let mut froze = false;
+    let watched = tokio::time::timeout(Duration::from_secs(5), async {
+        loop {
+            match keeper.report().await {
+                Some(Report::Frozen { order }) if order == run => {
+                    froze = true;
+                    keeper.order(Order::Kill).await;
+                }
+                Some(Report::Ended(_)) if froze => return Ok(()),
+                Some(Report::Ended(_)) | None => {
+                    return Err("the tree ended before it was seen frozen".to_owned());
+                }
+                Some(_) => {}
+            }
+        }
+    });
+    let outcome =
+        watched.await.unwrap_or_else(|_| Err("the tree was not frozen and killed in time".into()));
+    keeper.dismiss();
+    outcome
+}

@@ -1,0 +1,305 @@
+//! `killcord run`, from its options to its goodbye.
+
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+use std::{env, io};
+
+use killcord::internal::settings::{self, Secret};
+use killcord::internal::{self, Supervision, with_worker};
+use killcord::{Action, Builder, Grant, Guard, Refusal};
+
+use crate::channel::{Plan, ToKeeper};
+use crate::cleanup::Cleanup;
+use crate::containment::{Containment, Mechanism};
+use crate::guards::Reception;
+use crate::launch::{self, Keeper};
+use crate::notices;
+use crate::signals::Signals;
+use crate::terminal::Terminal;
+use crate::user::Account;
+use crate::watch::Watch;
+
+/// Long enough for a controller to restart, and short enough for somebody at a keyboard.
+const FIRST_LEASE_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Options {
+    /// The worker's scopes and name.
+    pub worker: Builder,
+    /// Not empty.
+    pub command: Vec<OsString>,
+    pub lease: Duration,
+    pub grace: Duration,
+    pub wait: bool,
+    pub cleanup: Option<String>,
+    pub user: Option<String>,
+    pub containment: Containment,
+    pub required: Vec<Mechanism>,
+}
+
+pub enum Ending {
+    /// As the child ended, or as a signal would have ended it.
+    Status(ExitStatus),
+    /// The command was not started, or a stop ended it.
+    Refused { refusal: Refusal, started: bool },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Guard(#[from] killcord::Error),
+    #[error("{0}")]
+    Host(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// Must be called before this process has started any thread, and at most once.
+pub fn run(options: Options) -> Result<Ending, Error> {
+    if env::var_os(settings::SUPERVISOR).is_some() {
+        let why = "this is already under `killcord run`, which holds all that it starts; run the command directly";
+        return Err(Error::Usage(why.into()));
+    }
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+    let ending = runtime.block_on(prepare(options));
+    runtime.shutdown_background();
+    notices::flush();
+    ending
+}
+
+/// Keeps every credential from a command, under whatever name it was exported.
+pub(crate) fn withhold_tokens(command: &mut Command) {
+    let names = [settings::TOKEN, settings::ADMIN_TOKEN, settings::TOKEN_FILE];
+    let in_file =
+        env::var_os(settings::TOKEN_FILE).and_then(|path| Secret::read(path.as_ref()).ok());
+    let secrets = names
+        .iter()
+        .filter_map(|name| env::var(name).ok())
+        .chain(in_file.map(|secret| secret.expose().into()));
+    let secrets: Vec<String> = secrets
+        .map(|secret| secret.trim().into())
+        .filter(|secret: &String| !secret.is_empty())
+        .collect();
+    let holds_one =
+        |value: &OsString| secrets.iter().any(|secret| value.to_string_lossy().trim() == secret);
+    let copies = env::vars_os().filter(|(_, value)| holds_one(value)).map(|(name, _)| name);
+    copies.chain(names.map(OsString::from)).for_each(|name| _ = command.env_remove(name));
+}
+
+async fn prepare(options: Options) -> Result<Ending, Error> {
+    let signals = Signals::take_over()?;
+    let user = options.user.as_deref().map(Account::find).transpose().map_err(Error::Usage)?;
+    let token_file =
+        env::var_os(settings::TOKEN_FILE).and_then(|path| std::fs::metadata(path).ok());
+    if user.is_some() && token_file.is_some_and(|file| file.permissions().mode() & 0o004 != 0) {
+        notices::say(
+            "warning: every user may read KILLCORD_TOKEN_FILE, the command's included; chmod 600 it",
+        );
+    }
+    let is_heir = launch::become_heir();
+    let reception = Reception::open()?;
+    let tree_secret = Secret::generate("kct");
+    let mut cleanup = options.cleanup.map(Cleanup::new).transpose()?;
+
+    let (command, lease, grace) = (options.command, options.lease, options.grace);
+    let plan = Plan { command, lease, grace, containment: options.containment, user: user.clone() };
+    let launched = Keeper::launch(plan, &options.required, |keeper| {
+        withhold_tokens(keeper);
+        keeper
+            .env(settings::TOKEN, tree_secret.expose())
+            .env(settings::SUPERVISOR, &reception.name);
+        if let Some(Account { name, home, .. }) = &user {
+            keeper.env("USER", name).env("LOGNAME", name).env("HOME", home);
+        }
+        Ok(cleanup.as_ref().map(Cleanup::cue).transpose()?.flatten())
+    });
+    let mut keeper = match launched.await {
+        Ok(keeper) => keeper,
+        Err(why) => {
+            cleanup.as_mut().map(Cleanup::dismiss_understudy);
+            return Err(Error::Host(why));
+        }
+    };
+    // Now not even this user's processes can read the token out of this one's memory or environment.
+    _ = nix::sys::prctl::set_dumpable(false);
+
+    let supervision = Supervision {
+        grace,
+        containment: Some(keeper.containment.to_string()),
+        tree_secret_hash: Some(tree_secret.hash()),
+        marked: cleanup.is_some(),
+        patient: options.wait,
+    };
+    let worker = internal::supervising(
+        options.worker.lease(lease).timeout(FIRST_LEASE_PATIENCE),
+        supervision,
+    );
+    let mut job = Job { keeper: &mut keeper, cleanup, signals, is_heir, wait: options.wait };
+    let ending = job.join_and_run(worker, reception).await;
+    job.cleanup.as_mut().map(Cleanup::dismiss_understudy);
+    keeper.dismiss();
+    ending
+}
+
+struct Job<'a> {
+    keeper: &'a mut Keeper,
+    cleanup: Option<Cleanup>,
+    signals: Signals,
+    is_heir: bool,
+    wait: bool,
+}
+
+/// What is counted while the command runs: the tree, and any work that it hands elsewhere.
+struct Begun {
+    grant: Grant,
+    tree: Action,
+    elsewhere: Option<Action>,
+}
+
+impl Job<'_> {
+    async fn join_and_run(
+        &mut self,
+        worker: Builder,
+        reception: Reception,
+    ) -> Result<Ending, Error> {
+        let say_why_waiting = async {
+            tokio::time::sleep(FIRST_LEASE_PATIENCE + Duration::from_secs(1)).await;
+            notices::say(
+                "waiting for a controller to give a lease; `killcord doctor` says why none does",
+            );
+            std::future::pending().await
+        };
+        let guard = tokio::select! {
+            guard = worker.connect() => guard?,
+            status = self.signals.request_to_end() => return Ok(Ending::Status(status)),
+            never = say_why_waiting => never,
+        };
+        let begun = tokio::select! {
+            begun = self.begin(&guard) => begun.map_err(|refusal| Ending::Refused { refusal, started: false }),
+            status = self.signals.request_to_end() => Err(Ending::Status(status)),
+        };
+        let (ending, grant) = match begun {
+            Ok(begun) => {
+                let grant = self.cleanup.is_none().then(|| begun.grant.clone());
+                (self.run(&guard, begun, reception).await?, grant)
+            }
+            Err(ending) => (ending, None),
+        };
+        if !guard.close().await {
+            notices::say(
+                "no controller heard the goodbye, so stops will name this worker until it is forgotten",
+            );
+        }
+        // A guard in the tree can hear a stop first, and exit over it. The stop was pushed here too,
+        // ahead of the farewell.
+        Ok(match grant.and_then(|grant| internal::stop_covering(&grant)) {
+            Some(refusal) => Ending::Refused { refusal, started: true },
+            None => ending,
+        })
+    }
+
+    async fn begin(&self, guard: &Guard) -> Result<Begun, Refusal> {
+        let mut announced = false;
+        loop {
+            let seen = with_worker(guard, |worker| (worker.generation(), worker.lease_end()))?;
+            let attempt = || {
+                let grant = guard.grant().map_err(|error| match error {
+                    killcord::Error::Refused(refusal) => refusal,
+                    other => {
+                        unreachable!("a worker's own scopes were checked when it joined: {other}")
+                    }
+                })?;
+                let tree = grant.begin("the process tree")?;
+                let elsewhere = self
+                    .cleanup
+                    .as_ref()
+                    .map(|_| grant.begin("work that --cleanup ends"))
+                    .transpose()?;
+                Ok(Begun { grant, tree, elsewhere })
+            };
+            let refusal: Refusal = match attempt() {
+                Err(refusal) if self.wait => refusal,
+                outcome => return outcome,
+            };
+            // No resume revives the ticket that this job was given.
+            if let Some(void) = with_worker(guard, |worker| worker.inherited_refusal())? {
+                return Err(void);
+            }
+            if !std::mem::replace(&mut announced, true) {
+                notices::say(format!("waiting to start: {refusal}"));
+            }
+            internal::until(guard, |worker| {
+                ((worker.generation(), worker.lease_end()) != seen).then_some(())
+            })
+            .await?;
+        }
+    }
+
+    async fn run(
+        &mut self,
+        guard: &Guard,
+        begun: Begun,
+        reception: Reception,
+    ) -> Result<Ending, Error> {
+        let Begun { grant, tree, elsewhere } = begun;
+        let terminal = Terminal::controlling(self.keeper.child);
+        launch::release_standard_streams();
+        self.cleanup.as_mut().map(Cleanup::command_is_starting);
+        self.keeper.tell(ToKeeper::Ticket(grant.ticket())).await;
+        let reception = tokio::spawn(reception.serve(guard.clone()));
+        let status = match Watch::new(guard, &tree, self.keeper, terminal)
+            .until_ended(&self.signals)
+            .await
+        {
+            Some(status) => status,
+            None => match self.take_over().await {
+                Ok(()) => ExitStatus::from_raw(libc::SIGKILL),
+                Err(error) => return Err(self.abandon((tree, elsewhere), error)),
+            },
+        };
+        reception.abort();
+        let stop = internal::stop_covering(&grant);
+        _ = with_worker(guard, |worker| worker.witness_all_ends());
+        drop(tree);
+
+        if let (Some(cleanup), Some(action)) = (&self.cleanup, elsewhere) {
+            tokio::select! {
+                () = cleanup.run(guard, &action) => {}
+                _ = self.signals.request_to_end() => {
+                    return Err(self.abandon(action, "the clean-up command has not succeeded".into()));
+                }
+            }
+        }
+        Ok(stop
+            .map_or(Ending::Status(status), |refusal| Ending::Refused { refusal, started: true }))
+    }
+
+    async fn take_over(&mut self) -> Result<(), String> {
+        notices::say("the keeper has died, so the command is being killed");
+        if !self.is_heir {
+            self.keeper.abandoned_cgroup().map(|cgroup| cgroup.kill());
+            return Err("the tree has not been seen empty".into());
+        }
+        // The understudy is a child too, and must not be taken for one of the orphans.
+        self.cleanup.as_mut().map(Cleanup::dismiss_understudy);
+        let ended = self.keeper.end_orphans().await;
+        if let Some(cleanup) = &mut self.cleanup {
+            _ = cleanup.engage_understudy();
+            cleanup.command_is_starting();
+        }
+        ended.map_err(|error| format!("the tree has not been seen empty: {error}"))
+    }
+
+    /// Leaves with work unconfirmed: the actions never end, so no goodbye is said, and the
+    /// understudy stays to clean up.
+    fn abandon(&mut self, actions: impl Sized, why: String) -> Error {
+        std::mem::forget(actions);
+        self.cleanup = None;
+        Error::Host(format!("{why}, so this worker stays on the roster, and stops will name it"))
+    }
+}

@@ -1,0 +1,123 @@
+//! A cgroup v2 of the tree's own, beneath the one that the supervisor is in.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use killcord::internal::random;
+
+const PREFIX: &str = "killcord-";
+
+pub(crate) struct Cgroup {
+    path: PathBuf,
+    /// Locked for as long as its owner lives, which tells it from one that was left behind.
+    folder: File,
+}
+
+impl Cgroup {
+    pub fn create() -> io::Result<Self> {
+        let parent = own_cgroup()?;
+        remove_abandoned(&parent);
+        // Another keeper may take it for abandoned in the instant before it is locked.
+        let mut attempts = (0..5).map(|_| {
+            let path = parent.join(format!("{PREFIX}{:016x}", u64::from_ne_bytes(random())));
+            let in_parent = |error: io::Error| {
+                io::Error::new(error.kind(), format!("{}: {error}", parent.display()))
+            };
+            fs::create_dir(&path).map_err(in_parent)?;
+            Self::adopt(path)
+        });
+        let made = attempts.find(|made| {
+            !made.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        });
+        let cgroup = made.unwrap_or_else(|| Err(io::ErrorKind::NotFound.into()))?;
+        match cgroup.path.join("cgroup.kill").exists() {
+            true => Ok(cgroup),
+            false => {
+                Err(io::Error::other("this kernel has no cgroup.kill, which came in Linux 5.14"))
+            }
+        }
+    }
+
+    pub fn adopt(path: PathBuf) -> io::Result<Self> {
+        let folder = File::open(&path)?;
+        folder.lock_shared()?;
+        fs::metadata(&path)?;
+        Ok(Self { path, folder })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn folder(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
+    }
+
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+        fs::write(self.path.join("cgroup.freeze"), if frozen { "1" } else { "0" })
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        fs::write(self.path.join("cgroup.kill"), "1")
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.shows("frozen 1").unwrap_or(false)
+    }
+
+    /// Only an empty cgroup can have been removed.
+    pub fn is_empty(&self) -> bool {
+        self.shows("populated 0").unwrap_or_else(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
+    fn shows(&self, event: &str) -> io::Result<bool> {
+        Ok(fs::read_to_string(self.path.join("cgroup.events"))?.lines().any(|line| line == event))
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        if self.is_empty() {
+            remove(&self.path);
+        }
+    }
+}
+
+/// The tree may have made cgroups of its own. The kernel refuses to remove one that is in use.
+fn remove(path: &Path) {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .for_each(|inner| remove(&inner.path()));
+    _ = fs::remove_dir(path);
+}
+
+/// Tidies up after a supervisor and keeper that were killed together.
+fn remove_abandoned(parent: &Path) {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
+        if let Some(folder) =
+            File::open(entry.path()).ok().filter(|folder| folder.try_lock().is_ok())
+        {
+            drop(Cgroup { path: entry.path(), folder });
+        }
+    }
+}
+
+/// The v2 tree is not always at `/sys/fs/cgroup`, and a container may mount only part of it.
+fn own_cgroup() -> io::Result<PathBuf> {
+    let (groups, mounts) =
+        (fs::read_to_string("/proc/self/cgroup")?, fs::read("/proc/self/mountinfo")?);
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::"));
+    let found = String::from_utf8_lossy(&mounts)
+        .lines()
+        .filter(|line| line.contains(" - cgroup2 "))
+        .find_map(|line| {
+            let mut fields = line.split(' ').skip(3);
+            let (root, mounted_at) = (fields.next()?, fields.next()?);
+            Some(Path::new(mounted_at).join(Path::new(own?).strip_prefix(root).ok()?))
+        });
+    found.ok_or_else(|| io::Error::other("no cgroup v2 tree is mounted"))
+}

@@ -1,0 +1,201 @@
+//! The supervisor's work while the command runs: orders to the keeper, signals, and the terminal.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use killcord::internal::linux::boot_time;
+use killcord::internal::{self, action_id, with_worker};
+use killcord::{Action, Guard};
+use killcord_proto::switch::Order;
+use nix::sys::signal::Signal::{
+    self, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU,
+};
+use nix::sys::signal::killpg;
+use nix::unistd::getpgrp;
+
+use crate::channel::{Report, ToKeeper};
+use crate::launch::Keeper;
+use crate::notices;
+use crate::signals::{self, Received, Signals};
+use crate::terminal::Terminal;
+
+pub(crate) struct Watch<'a> {
+    guard: &'a Guard,
+    /// Stands for the tree.
+    action: &'a Action,
+    keeper: &'a mut Keeper,
+    terminal: Option<Terminal>,
+    order: Order,
+    /// The number of the last order to run. A freeze seen before it proves nothing.
+    last_run: u64,
+    frozen: bool,
+    /// The signal that stopped the child, until the supervisor has stopped likewise.
+    suspended: Option<Signal>,
+    /// The child was suspended, and is to be continued after the next thaw.
+    owes_continue: bool,
+    /// A signal that asked a frozen tree to end.
+    ended_by: Option<Signal>,
+    last_relayed: Option<Signal>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(
+        guard: &'a Guard,
+        action: &'a Action,
+        keeper: &'a mut Keeper,
+        terminal: Option<Terminal>,
+    ) -> Self {
+        Self {
+            guard,
+            action,
+            keeper,
+            terminal,
+            // Never the first order, so whatever comes first is sent.
+            order: Order::Run { until: Default::default() },
+            last_run: 0,
+            frozen: false,
+            suspended: None,
+            owes_continue: false,
+            ended_by: None,
+            last_relayed: None,
+        }
+    }
+
+    /// Returns the child's status once the tree is empty, or `None` if the keeper died first.
+    pub async fn until_ended(mut self, signals: &Signals) -> Option<ExitStatus> {
+        let status = loop {
+            let (id, last, suspended) =
+                (action_id(self.action), self.order, self.suspended.is_some());
+            let order = internal::until(self.guard, |worker| {
+                worker.tree_order(id, last, suspended, boot_time())
+            });
+            tokio::select! {
+                biased;
+                Ok(order) = order => self.give(order).await,
+                report = self.keeper.report() => match report {
+                    Some(Report::Ended(status)) => break Some(ExitStatus::from_raw(status)),
+                    Some(report) => self.hear(report).await,
+                    None => break None,
+                },
+                received = signals.next() => self.relay(received).await,
+            }
+        };
+        let died_of = status.and_then(|status| Signal::try_from(status.signal()?).ok());
+        if let Some(terminal) = self.terminal {
+            // Ctrl-C went to the tree alone. A script that called `run` would have had it too.
+            if terminal.is_lent()
+                && matches!(died_of, Some(SIGINT | SIGQUIT))
+                && died_of != self.last_relayed
+            {
+                _ = killpg(getpgrp(), died_of);
+            }
+            terminal.finish(
+                status.is_none_or(|status| status.code().is_none()) || self.order == Order::End,
+            );
+        }
+        status.map(|status| {
+            self.ended_by.map_or(status, |signal| ExitStatus::from_raw(signal as i32))
+        })
+    }
+
+    async fn give(&mut self, order: Order) {
+        self.order = order;
+        if !matches!(order, Order::Run { .. }) {
+            self.keeper.order(order).await;
+            return;
+        }
+        if let Some(terminal) = self.terminal.as_mut().filter(|terminal| !terminal.is_lent()) {
+            terminal.lend();
+        }
+        self.last_run = self.keeper.order(order).await;
+        let was_frozen = std::mem::take(&mut self.frozen);
+        if std::mem::take(&mut self.owes_continue) {
+            self.keeper.tell(ToKeeper::Continue).await;
+        } else if was_frozen {
+            notices::say("thawed");
+        }
+    }
+
+    async fn hear(&mut self, report: Report) {
+        let id = action_id(self.action);
+        match report {
+            Report::Frozen { order } if order >= self.last_run && order > 0 => {
+                _ = with_worker(self.guard, |worker| worker.tree_frozen(id));
+                let was_lent = self.terminal.as_ref().is_some_and(Terminal::is_lent);
+                self.terminal.as_mut().map(Terminal::take_back);
+                let newly = !std::mem::replace(&mut self.frozen, true);
+                match (self.suspended.take(), self.action.check()) {
+                    (_, Err(refusal)) if !refusal.is_held() => {}
+                    (Some(signal), _) => stop_as_a_job(signal, was_lent).await,
+                    (None, Err(refusal)) if newly => notices::say(format!("frozen: {refusal}")),
+                    (None, Ok(())) if newly => {
+                        let cause = internal::trouble(self.guard)
+                            .unwrap_or_else(|| "no controller has answered".into());
+                        notices::say(format!("frozen, since the lease is running out: {cause}"));
+                    }
+                    (None, _) => {}
+                }
+            }
+            Report::Suspended { signal } => {
+                match Signal::try_from(signal) {
+                    Ok(SIGTTIN | SIGTTOU)
+                        if self.terminal.as_mut().is_some_and(Terminal::lend_on_demand) =>
+                    {
+                        self.keeper.tell(ToKeeper::Continue).await;
+                    }
+                    // Off a terminal, whoever stopped the child will continue it, and not this job.
+                    Ok(SIGSTOP) if !self.terminal.as_ref().is_some_and(Terminal::is_lent) => {}
+                    Ok(signal) if self.terminal.is_some() || self.last_relayed == Some(SIGTSTP) => {
+                        (self.suspended, self.owes_continue) = (Some(signal), true);
+                    }
+                    _ => {}
+                }
+            }
+            Report::Stuck(survivors) => {
+                let note = format!("killed, but will not die: process {survivors}");
+                notices::say(&note);
+                _ = with_worker(self.guard, |worker| worker.relabel(id, note));
+            }
+            _ => {}
+        }
+    }
+
+    async fn relay(&mut self, Received { signal, from_terminal, asks_to_end }: Received) {
+        match signal {
+            SIGCONT => {
+                if let Some(terminal) = &mut self.terminal {
+                    terminal.after_being_continued();
+                    _ = !self.frozen && terminal.lend();
+                }
+            }
+            SIGTSTP if self.frozen => signals::take(SIGTSTP),
+            // It cannot run its handler, and its user should not have to wait for a resume. SIGHUP
+            // often means "reload", so that one waits.
+            _ if self.frozen && asks_to_end && signal != SIGHUP => {
+                self.ended_by = Some(signal);
+                self.keeper.order(Order::Kill).await;
+            }
+            _ => {
+                self.last_relayed = Some(signal);
+                self.keeper
+                    .tell(ToKeeper::Signal { signal: signal as i32, whole_group: from_terminal })
+                    .await;
+            }
+        }
+    }
+}
+
+/// Stops this process so that the shell sees its job stopped, and returns on `fg` or `bg`. The tree
+/// is frozen by now, so the lease may run out meanwhile.
+async fn stop_as_a_job(signal: Signal, tree_had_terminal: bool) {
+    if tree_had_terminal {
+        // Ctrl-Z went to the tree alone, and the shell waits for the whole job.
+        _ = killpg(getpgrp(), SIGTSTP);
+    }
+    signals::take(if tree_had_terminal { SIGTSTP } else { signal });
+    if matches!(signal, SIGTTIN | SIGTTOU) {
+        // A job with no shell cannot be stopped, and would otherwise spin asking for the terminal.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}

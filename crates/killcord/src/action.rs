@@ -1,0 +1,72 @@
+//! Work that is running, and how it learns that it should end.
+
+use std::time::Duration;
+
+use killcord_proto::refusal::Refusal;
+use killcord_proto::worker::{ActionId, Worker};
+
+use crate::Grant;
+use crate::internal::linux::boot_time;
+use crate::runtime::block_on;
+
+/// Work between [`Grant::begin`] and this value's drop.
+///
+/// While it lives, a stop that covers it is `fenced` at best: the worker is `draining`.
+#[derive(Debug)]
+#[must_use = "the action ends as soon as this is dropped"]
+pub struct Action {
+    pub(crate) grant: Grant,
+    pub(crate) id: ActionId,
+}
+
+impl Action {
+    /// Whether the next step may start. It also reports a pause or a lapse.
+    #[inline]
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.grant.check()
+    }
+
+    /// Completes when a stop covers the action or its guard closes, but not on a pause or a lapse.
+    pub async fn cancelled(&self) -> Refusal {
+        let shared = self.grant.shared();
+        let ended = |worker: &mut Worker| {
+            worker.check_view(self.grant.inner()).err().filter(|r| !r.is_held())
+        };
+        shared.until(&shared.view_changed, ended).await.unwrap_or_else(|closed| closed)
+    }
+
+    /// [`Action::cancelled`] for code without an async runtime. Gives `None` after `limit`.
+    pub fn cancelled_blocking(&self, limit: Option<Duration>) -> Option<Refusal> {
+        block_on(self.grant.shared().background.within(limit, self.cancelled()))
+    }
+
+    /// Like [`Action::cancelled`], for work that must not run through a pause or a lapse either.
+    pub async fn interrupted(&self) -> Refusal {
+        let (shared, grant) = (self.grant.shared(), self.grant.inner());
+        loop {
+            let lease_end = match shared.with(|worker| worker.check(grant, boot_time())).flatten() {
+                Ok(lease_end) => lease_end,
+                Err(refusal) => return refusal,
+            };
+            let changed = |worker: &mut Worker| {
+                (worker.check(grant, boot_time()) != Ok(lease_end)).then_some(())
+            };
+            let lease_left = lease_end.since(boot_time());
+            shared
+                .background
+                .within(Some(lease_left), shared.until(&shared.progressed, changed))
+                .await;
+        }
+    }
+
+    /// [`Action::interrupted`] for code without an async runtime. Gives `None` after `limit`.
+    pub fn interrupted_blocking(&self, limit: Option<Duration>) -> Option<Refusal> {
+        block_on(self.grant.shared().background.within(limit, self.interrupted()))
+    }
+}
+
+impl Drop for Action {
+    fn drop(&mut self) {
+        _ = self.grant.shared().with(|worker| worker.end(self.id));
+    }
+}

@@ -1,0 +1,180 @@
+//! A worker's options, and joining with them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use killcord_proto::api::Code;
+use killcord_proto::roster::Spec;
+use killcord_proto::scope::{self, Scope};
+use killcord_proto::time::{brief, millis};
+use killcord_proto::worker::{Setup, Worker};
+use killcord_proto::{limits, text, ticket};
+
+use crate::driver::Driver;
+use crate::internal::settings::{self, Settings};
+use crate::internal::{Supervision, linux, random};
+use crate::runtime::{self, Background};
+use crate::shared::{Membership, Shared};
+use crate::{Error, Guard};
+
+/// Options for a [`Guard`]. What is not set here comes from the environment.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    scopes: Vec<String>,
+    watch: Vec<String>,
+    watch_all: bool,
+    name: Option<String>,
+    lease: Duration,
+    timeout: Duration,
+    url: Option<String>,
+    token: Option<String>,
+    ticket: Option<String>,
+    pub(crate) supervision: Supervision,
+}
+
+impl Builder {
+    pub(crate) fn new(scope: &str) -> Self {
+        Self {
+            scopes: vec![scope.into()],
+            watch: Vec::new(),
+            watch_all: false,
+            name: None,
+            lease: Duration::from_secs(5),
+            timeout: Duration::from_secs(10),
+            url: None,
+            token: None,
+            ticket: None,
+            supervision: Supervision::default(),
+        }
+    }
+
+    /// Adds a scope that all the worker's grants carry.
+    pub fn scope(mut self, scope: &str) -> Self {
+        self.scopes.push(scope.into());
+        self
+    }
+
+    /// Lets grants add scopes at or beneath `root`, by deriving or from a ticket.
+    pub fn watch(mut self, root: &str) -> Self {
+        self.watch.push(root.into());
+        self
+    }
+
+    /// Watches every scope, so that every stop waits for this worker's answer.
+    pub fn watch_all(mut self) -> Self {
+        self.watch_all = true;
+        self
+    }
+
+    /// What operators see. The default is the host and the process id.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// How long the worker may go on without hearing from a controller. The default is 5 s.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// How long `connect` waits for the first lease. The default is 10 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Controllers, separated by commas, in place of `KILLCORD_URL`.
+    pub fn url(mut self, urls: &str) -> Self {
+        self.url = Some(urls.into());
+        self
+    }
+
+    /// In place of `KILLCORD_TOKEN`.
+    pub fn token(mut self, token: &str) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// A ticket from which all the worker's grants derive, as well as from `KILLCORD_TICKET`.
+    pub fn ticket(mut self, ticket: &str) -> Self {
+        self.ticket = Some(ticket.into());
+        self
+    }
+
+    /// Joins, and returns once the worker holds a lease, even under a stop.
+    pub async fn connect(self) -> Result<Guard, Error> {
+        let seed = random();
+        let worker = Worker::new(self.setup(seed)?);
+        worker.spec().validate(limits::LONGEST_LEASE).map_err(Error::Invalid)?;
+        let settings = Arc::new(Settings::new(self.url.as_deref(), self.token.as_deref())?);
+        if !self.supervision.patient {
+            settings.check_credential()?;
+        }
+        let background = Background::get()
+            .map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
+        let shared = Arc::new(Shared::new(worker, background.clone()));
+        background
+            .spawn(Driver::new(shared.clone(), settings.clone(), self.lease, seed[0].into()).run());
+        let guard = Guard { membership: Arc::new(Membership(shared.clone())) };
+
+        let verdict = shared.until(&shared.progressed, |worker| match worker.trouble() {
+            _ if worker.lease_end().is_some() => Some(Ok(())),
+            Some(problem)
+                if matches!(
+                    problem.code,
+                    Code::Unauthorized | Code::Forbidden | Code::Invalid | Code::Limit
+                ) =>
+            {
+                Some(Err(Error::Denied(settings.explain(problem))))
+            }
+            _ => None,
+        });
+        match background.within((!self.supervision.patient).then_some(self.timeout), verdict).await
+        {
+            Some(verdict) => verdict?.map(|()| guard),
+            None => {
+                let refusal = shared
+                    .with(|worker| worker.trouble().map(|problem| problem.message.clone()))?;
+                let cause = refusal.unwrap_or_else(|| {
+                    let silent = || format!("{}: no answer", settings.addresses[0]);
+                    let failure = shared.link_failure.lock().clone().unwrap_or_else(silent);
+                    format!("{failure}. {}", settings::NO_CONTROLLER_HINT)
+                });
+                Err(Error::Unreachable(format!("no lease within {}: {cause}", brief(self.timeout))))
+            }
+        }
+    }
+
+    /// [`Builder::connect`] for code without an async runtime.
+    pub fn connect_blocking(self) -> Result<Guard, Error> {
+        runtime::block_on(self.connect())
+    }
+
+    fn setup(&self, seed: [u8; 32]) -> Result<Setup, Error> {
+        let name = self
+            .name
+            .clone()
+            .unwrap_or_else(|| format!("{}:{}", linux::host_name(), std::process::id()));
+        let mut watch = scope::parse_list(&self.watch)?;
+        watch.extend(self.watch_all.then(Scope::root));
+        let spec = Spec {
+            name: text::name("worker's name", &name).map_err(Error::Invalid)?,
+            scopes: scope::parse_list(&self.scopes)?,
+            watch,
+            lease_ms: millis(self.lease),
+            grace_ms: millis(self.supervision.grace),
+            containment: self.supervision.containment.clone(),
+            tree_secret_hash: self.supervision.tree_secret_hash,
+        };
+        let given = self.ticket.as_deref().map(ticket::decode).transpose()?;
+        let inherited = match (given, settings::inherited_ticket()?) {
+            (Some(given), Some(outer)) => {
+                Some(given.joined_with(&outer).map_err(crate::error::from_grant)?)
+            }
+            (given, outer) => given.or(outer),
+        };
+        Ok(Setup { spec, marked: self.supervision.marked, inherited, seed })
+    }
+}

@@ -1,0 +1,140 @@
+//! Authority for one unit of work, and the check.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use killcord_proto::refusal::{GrantError, Refusal};
+use killcord_proto::worker::Worker;
+use killcord_proto::{grant, ticket};
+
+use crate::error::from_grant;
+use crate::internal::linux::boot_time;
+use crate::runtime::block_on;
+use crate::shared::{Membership, Shared};
+use crate::{Action, Error, Scope};
+
+/// Authority for one unit of work. Once a stop has covered it, it never passes again.
+///
+/// It keeps its guard open. Clones are cheap.
+#[derive(Clone)]
+pub struct Grant(Arc<Inner>);
+
+struct Inner {
+    membership: Arc<Membership>,
+    grant: grant::Grant,
+    /// The view's generation when this last passed, or zero. While the view is unchanged the check
+    /// need not look at it, which is why the number of stops makes no difference.
+    passed_at: AtomicU64,
+    /// Whether the worker counts it among its live grants.
+    counted: bool,
+}
+
+impl Grant {
+    pub(crate) fn make(
+        membership: &Arc<Membership>,
+        take: impl FnOnce(&Worker) -> Result<grant::Grant, GrantError>,
+    ) -> Result<Self, Error> {
+        let taken = membership.0.with(|worker| {
+            let grant = take(worker)?;
+            let counted = worker.adds_scopes(&grant);
+            if counted {
+                worker.hold(&grant);
+            }
+            Ok((grant, counted))
+        })?;
+        let (grant, counted) = taken.map_err(from_grant)?;
+        Ok(Self(Arc::new(Inner {
+            membership: membership.clone(),
+            grant,
+            passed_at: AtomicU64::new(0),
+            counted,
+        })))
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.membership.0
+    }
+
+    pub(crate) fn inner(&self) -> &grant::Grant {
+        &self.0.grant
+    }
+
+    /// Whether work may start now. It reads the clock, and uses no network, disk or allocation.
+    ///
+    /// Work that takes time belongs in [`Grant::begin`], so that a stop's verdict waits for it.
+    #[inline]
+    pub fn check(&self) -> Result<(), Refusal> {
+        if self.shared().is_unchanged_since(self.0.passed_at.load(Ordering::Relaxed)) {
+            return Ok(());
+        }
+        self.check_against_view()
+    }
+
+    #[cold]
+    fn check_against_view(&self) -> Result<(), Refusal> {
+        self.shared().with(|worker| {
+            worker.check(self.inner(), boot_time())?;
+            self.0.passed_at.store(worker.generation(), Ordering::Relaxed);
+            Ok(())
+        })?
+    }
+
+    /// Checks, and counts an action as running until the value is dropped. It never waits.
+    ///
+    /// `label` tells the operator what a stop is still waiting for.
+    pub fn begin(&self, label: impl Into<Cow<'static, str>>) -> Result<Action, Refusal> {
+        let label = label.into();
+        let id = self.shared().with(|worker| worker.begin(self.inner(), label, boot_time()))??;
+        Ok(Action { grant: self.clone(), id })
+    }
+
+    /// A grant for part of the work, which a stop on `scope` refuses too. It never waits.
+    ///
+    /// `scope` must lie at or beneath one that the guard named or watches.
+    pub fn derive(&self, scope: &str) -> Result<Self, Error> {
+        let scope = Scope::parse(scope)?;
+        Self::make(&self.0.membership, |worker| worker.derive(self.inner(), scope))
+    }
+
+    /// This grant as text, for a queue message, a header or a child's environment. It is no secret.
+    pub fn ticket(&self) -> String {
+        ticket::encode(self.inner())
+    }
+
+    /// Waits out a pause or a lapse. Fails on a stop, since no wait would help.
+    pub async fn allowed(&self) -> Result<(), Refusal> {
+        let shared = self.shared();
+        let settled = |worker: &mut Worker| match worker.check(self.inner(), boot_time()) {
+            Err(refusal) if refusal.is_held() => None,
+            checked => Some(checked.map(drop)),
+        };
+        shared.until(&shared.progressed, settled).await?
+    }
+
+    /// [`Grant::allowed`] for code without an async runtime. After `limit`, it gives the refusal.
+    pub fn allowed_blocking(&self, limit: Option<Duration>) -> Result<(), Refusal> {
+        self.check().or_else(|refusal| match refusal.is_held() {
+            true => block_on(self.shared().background.within(limit, self.allowed()))
+                .unwrap_or_else(|| self.check()),
+            false => Err(refusal),
+        })
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.counted {
+            _ = self.membership.0.with(|worker| worker.release(&self.grant));
+        }
+    }
+}
+
+impl fmt::Debug for Grant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner().fmt(f)
+    }
+}

@@ -1,0 +1,186 @@
+//! Calls the JSON API, on whichever controller answers.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use http::{Method, Request, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use killcord_proto::api::{Code, ErrorBody, FROM_HEADER, Problem};
+use killcord_proto::text::Plain;
+use killcord_proto::time::brief;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{sleep, timeout};
+
+use super::address::Address;
+use super::linux;
+use super::settings::{NO_CONTROLLER_HINT, Settings};
+
+/// How long a controller has to answer, beyond any wait that was asked of it.
+const PATIENCE: Duration = Duration::from_secs(6);
+/// How long one controller has before the next is asked as well.
+const HEAD_START: Duration = Duration::from_millis(400);
+/// Sized for a backup, which is by far the largest reply.
+const REPLY_BYTES: usize = 4 << 30;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ClientError {
+    /// The request may or may not have arrived.
+    #[error("no controller answered ({}). {NO_CONTROLLER_HINT}", Plain(.0))]
+    Unreachable(String),
+    #[error(transparent)]
+    Api(Problem),
+    #[error(transparent)]
+    Settings(#[from] crate::Error),
+}
+
+impl ClientError {
+    /// Whether this is about one controller, so that another might do better.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Unreachable(_) => true,
+            Self::Api(problem) => problem.code == Code::Unavailable,
+            Self::Settings(_) => false,
+        }
+    }
+}
+
+/// One request.
+pub struct Call {
+    method: Method,
+    route: String,
+    body: Bytes,
+    wait: Duration,
+    repeatable: bool,
+}
+
+impl Call {
+    pub fn get(route: &str, query: &impl Serialize) -> Self {
+        let query = serde_urlencoded::to_string(query).expect("a query is plain data");
+        let route = if query.is_empty() { route.into() } else { format!("{route}?{query}") };
+        Self {
+            method: Method::GET,
+            route,
+            body: Bytes::new(),
+            wait: Duration::ZERO,
+            repeatable: true,
+        }
+    }
+
+    pub fn post(route: &str, body: &impl Serialize) -> Self {
+        let body = serde_json::to_vec(body).expect("a request is plain data").into();
+        Self { method: Method::POST, body, ..Self::get(route, &()) }
+    }
+
+    pub fn delete(route: &str) -> Self {
+        Self { method: Method::DELETE, ..Self::get(route, &()) }.once()
+    }
+
+    /// The controller has been asked to hold its reply for up to this long.
+    pub fn waiting(self, wait: Duration) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// For a request whose repeat would be refused: it goes to one controller at a time.
+    pub fn once(self) -> Self {
+        Self { repeatable: false, ..self }
+    }
+}
+
+pub struct Client {
+    settings: Settings,
+    /// The controller that answered last, which is asked first.
+    preferred: AtomicUsize,
+}
+
+impl Client {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, preferred: AtomicUsize::new(0) }
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.settings.addresses[self.preferred.load(Ordering::Relaxed)]
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ClientError> {
+        let body = self.call_raw(call).await?;
+        serde_json::from_slice(&body).map_err(|error| {
+            ClientError::Unreachable(format!("{}: not Killcord's reply: {error}", self.address()))
+        })
+    }
+
+    pub async fn call_raw(&self, call: &Call) -> Result<Bytes, ClientError> {
+        let (count, first) =
+            (self.settings.addresses.len(), self.preferred.load(Ordering::Relaxed));
+        let mut untried = (0..count).map(|offset| (first + offset) % count);
+        let mut attempts = FuturesUnordered::new();
+        let (mut silent, mut refusal) = (Vec::new(), None);
+        loop {
+            let attempt = |index: usize| async move {
+                (index, self.attempt(&self.settings.addresses[index], call).await)
+            };
+            attempts.extend(untried.next().map(attempt));
+            let overlaps = call.repeatable && untried.len() > 0;
+            tokio::select! {
+                ended = attempts.next() => match ended {
+                    Some((_, Err(ClientError::Unreachable(cause)))) => silent.push(cause),
+                    Some((_, Err(error))) if error.is_transient() => refusal = Some(error),
+                    Some((index, result)) => {
+                        self.preferred.store(index, Ordering::Relaxed);
+                        return result;
+                    }
+                    None => return Err(refusal.unwrap_or_else(|| ClientError::Unreachable(silent.join("; ")))),
+                },
+                () = sleep(HEAD_START + call.wait), if overlaps => {}
+            }
+        }
+    }
+
+    async fn attempt(&self, address: &Address, call: &Call) -> Result<Bytes, ClientError> {
+        let unreachable =
+            |cause: &dyn std::fmt::Display| ClientError::Unreachable(format!("{address}: {cause}"));
+        let exchange = async {
+            // Connecting comes first: with no controller there is no saved token either, and the
+            // missing controller is the thing to report.
+            let transport = address.connect().await.map_err(|error| unreachable(&error))?;
+            let request = Request::builder()
+                .method(&call.method)
+                .uri(address.path(&call.route))
+                .header(header::HOST, address.authority())
+                .header(header::AUTHORIZATION, self.settings.credential.secret(address)?.header())
+                .header(header::CONTENT_TYPE, "application/json")
+                .header(FROM_HEADER, linux::user_and_host().escape_default().to_string())
+                .body(Full::new(call.body.clone()))
+                .map_err(|error| unreachable(&error))?;
+            let handshake = hyper::client::conn::http1::handshake(TokioIo::new(transport)).await;
+            let (mut sender, connection) = handshake.map_err(|error| unreachable(&error))?;
+            let reply = async move {
+                let (head, body) = sender
+                    .send_request(request)
+                    .await
+                    .map_err(|error| unreachable(&error))?
+                    .into_parts();
+                let body = Limited::new(body, REPLY_BYTES)
+                    .collect()
+                    .await
+                    .map_err(|error| unreachable(&error))?;
+                Ok::<_, ClientError>((head.status, body.to_bytes()))
+            };
+            tokio::join!(reply, connection).0
+        };
+        let limit = PATIENCE + call.wait;
+        let (status, body) = timeout(limit, exchange)
+            .await
+            .map_err(|_| unreachable(&format!("silent for {}", brief(limit))))??;
+        if status.is_success() {
+            return Ok(body);
+        }
+        let ErrorBody { error } = serde_json::from_slice(&body)
+            .map_err(|_| unreachable(&format!("not Killcord's reply: {status}")))?;
+        Err(ClientError::Api(error.code.because(self.settings.explain(&error))))
+    }
+}

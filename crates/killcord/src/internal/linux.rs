@@ -1,0 +1,72 @@
+//! All that the guard needs from Linux in particular.
+
+#![allow(unsafe_code)]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("Killcord supports only Linux");
+
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use killcord_proto::time::{BootTime, Now, WallTime};
+use rustix::time::{ClockId, clock_gettime};
+
+/// `Instant` would stand still while the machine is suspended, and a lease must not.
+#[inline]
+pub fn boot_time() -> BootTime {
+    let now = clock_gettime(ClockId::Boottime);
+    BootTime::from_nanos(now.tv_sec.cast_unsigned() * 1_000_000_000 + now.tv_nsec as u64)
+}
+
+/// The hardware's own count, which no time daemon speeds up or slows down.
+pub fn unslewed_time() -> Duration {
+    clock_gettime(ClockId::MonotonicRaw).try_into().unwrap_or_default()
+}
+
+pub fn now() -> Now {
+    Now {
+        boot: boot_time(),
+        wall: WallTime::from_unix(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+    }
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Who is at the keyboard, for the log.
+pub fn user_and_host() -> String {
+    let named =
+        ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    let user = named.unwrap_or_else(|| format!("uid-{}", rustix::process::getuid().as_raw()));
+    format!("{user}@{}", host_name())
+}
+
+/// A socket name that needs no file, so that nothing is left behind.
+pub fn abstract_socket(name: &str) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(name)
+}
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// Differs between a process and a child forked from it after [`count_forks`].
+#[inline]
+pub(crate) fn forks() -> u64 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+pub(crate) fn count_forks() {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: the handler only adds to an atomic, which is allowed just after a fork.
+        let status = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        assert_eq!(status, 0, "without a fork handler, a child would use its parent's lease");
+    });
+}

@@ -1,0 +1,203 @@
+//! The environment: where the controllers are, and the caller's credential and ticket.
+
+use std::env::{self, VarError};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use http::HeaderValue;
+use killcord_proto::api::{Code, Problem};
+use killcord_proto::grant::Grant;
+use killcord_proto::ids::Digest;
+use killcord_proto::ticket;
+
+use super::address::Address;
+use crate::Error;
+
+pub const URL: &str = "KILLCORD_URL";
+pub const TOKEN: &str = "KILLCORD_TOKEN";
+pub const TOKEN_FILE: &str = "KILLCORD_TOKEN_FILE";
+pub const ADMIN_TOKEN: &str = "KILLCORD_ADMIN_TOKEN";
+pub const TICKET: &str = "KILLCORD_TICKET";
+/// Set by `killcord run` for its tree: the name of the socket on which it meets guards.
+pub const SUPERVISOR: &str = "KILLCORD_SUPERVISOR";
+
+pub const DEFAULT_URL: &str = "http://127.0.0.1:7117";
+pub const NO_CONTROLLER_HINT: &str =
+    "Start one with `killcord serve`, or point KILLCORD_URL at one";
+const SECRET_BYTES: usize = 4096;
+
+/// An empty variable is a failed substitution more often than a wish for the default, and the
+/// default could be another fleet or a stronger token.
+pub fn variable(name: &str) -> Result<Option<String>, Error> {
+    match env::var(name) {
+        Ok(value) if value.trim().is_empty() => {
+            Err(Error::Invalid(format!("{name} is set but empty; give it a value or unset it")))
+        }
+        Ok(value) => Ok(Some(value)),
+        Err(VarError::NotPresent) => Ok(None),
+        Err(VarError::NotUnicode(_)) => Err(Error::Invalid(format!("{name} is not valid UTF-8"))),
+    }
+}
+
+pub fn inherited_ticket() -> Result<Option<Grant>, Error> {
+    let decode = |text: String| {
+        ticket::decode(&text).map_err(|error| Error::Invalid(format!("{TICKET}: {error}")))
+    };
+    variable(TICKET)?.map(decode).transpose()
+}
+
+/// Where this user's `serve` keeps its ledger by default, and saves its admin token.
+pub fn user_folder() -> Option<PathBuf> {
+    let data_home =
+        env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(data_home.or_else(|| Some(env::home_dir()?.join(".local/share")))?.join("killcord"))
+}
+
+/// Where the token of the controller on `port` is saved, and then that of the last one started.
+pub fn saved_token_paths(port: u16) -> Option<[PathBuf; 2]> {
+    let folder = user_folder()?.join("tokens");
+    Some([folder.join(port.to_string()), folder.join("latest")])
+}
+
+/// A token's text. It has no `Debug` or `Display`, so that it is not logged by accident.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn generate(prefix: &str) -> Self {
+        Self(format!("{prefix}_{}", Digest(super::random())))
+    }
+
+    /// `source` names where the text came from, for the error.
+    pub fn parse(text: &str, source: &str) -> Result<Self, Error> {
+        // Some editors begin a file with a byte order mark.
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if !(1..=SECRET_BYTES).contains(&text.len())
+            || !text.bytes().all(|byte| byte.is_ascii_graphic())
+        {
+            return Err(Error::Invalid(format!(
+                "{source} does not hold a token: one word of 1 to {SECRET_BYTES} ASCII characters"
+            )));
+        }
+        Ok(Self(text.into()))
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let read = File::open(path)
+            .and_then(|file| io::read_to_string(file.take(2 * SECRET_BYTES as u64)));
+        let text = read.map_err(|error| {
+            Error::Invalid(format!("cannot read the token in {}: {error}", path.display()))
+        })?;
+        Self::parse(&text, &path.display().to_string())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    pub fn hash(&self) -> Digest {
+        Digest::of(&self.0)
+    }
+
+    pub fn header(&self) -> HeaderValue {
+        let mut header =
+            HeaderValue::try_from(format!("Bearer {}", self.0)).expect("a secret is plain ASCII");
+        header.set_sensitive(true);
+        header
+    }
+}
+
+pub enum Credential {
+    Given(Secret),
+    File(PathBuf),
+    /// The one that a local `serve` saved for this user.
+    Saved,
+}
+
+impl Credential {
+    pub fn secret(&self, address: &Address) -> Result<Secret, Error> {
+        match self {
+            Self::Given(secret) => Ok(secret.clone()),
+            Self::File(path) => Secret::read(path),
+            Self::Saved => {
+                // It is an admin's token, so it never leaves this machine.
+                let saved = address.local_port().and_then(saved_token_paths);
+                match saved.into_iter().flatten().find(|path| path.exists()) {
+                    Some(path) => Secret::read(&path),
+                    None => Err(Error::Invalid(format!(
+                        "no token for {address}. Set {TOKEN}, or start a controller here with `killcord serve`, which saves one"
+                    ))),
+                }
+            }
+        }
+    }
+}
+
+pub struct Settings {
+    pub addresses: Vec<Address>,
+    pub credential: Credential,
+    pub supervisor: Option<String>,
+}
+
+impl Settings {
+    /// The arguments override the environment.
+    pub fn new(url: Option<&str>, token: Option<&str>) -> Result<Self, Error> {
+        let addresses = match url {
+            Some(url) => {
+                Address::parse_list(url).map_err(|why| format!("the controller's address: {why}"))
+            }
+            None => Address::parse_list(variable(URL)?.as_deref().unwrap_or(DEFAULT_URL))
+                .map_err(|why| format!("{URL}: {why}")),
+        };
+        let supervisor = env::var(SUPERVISOR).ok();
+        let credential = if let Some(token) = token {
+            Credential::Given(Secret::parse(token, "the token given")?)
+        } else if let Some(path) = variable(TOKEN_FILE)? {
+            Credential::File(path.trim().into())
+        } else if let Some(token) = variable(TOKEN)? {
+            Credential::Given(Secret::parse(&token, TOKEN)?)
+        } else if supervisor.is_some() {
+            let why = format!(
+                "{TOKEN} is unset, and a command under `killcord run` does not use the saved token"
+            );
+            return Err(Error::Invalid(why));
+        } else {
+            Credential::Saved
+        };
+        Ok(Self { addresses: addresses.map_err(Error::Invalid)?, credential, supervisor })
+    }
+
+    /// Fails at once where every attempt to connect would fail for want of a token.
+    pub fn check_credential(&self) -> Result<(), Error> {
+        let first = self.credential.secret(&self.addresses[0]).map(drop);
+        first.or_else(|error| {
+            self.addresses
+                .iter()
+                .any(|a| self.credential.secret(a).is_ok())
+                .then_some(())
+                .ok_or(error)
+        })
+    }
+
+    /// Adds where the token came from to a controller's refusal of it.
+    pub fn explain(&self, problem: &Problem) -> String {
+        let message = &problem.message;
+        match (&self.credential, problem.code) {
+            (Credential::Given(_), Code::Unauthorized) => {
+                format!(
+                    "{message}. Check {TOKEN}; an admin can make another with `killcord token create`"
+                )
+            }
+            (Credential::File(path), Code::Unauthorized) => {
+                format!("{message}. Check {}", path.display())
+            }
+            (Credential::Saved, Code::Unauthorized) => {
+                format!(
+                    "{message}. It is the one that `killcord serve` saved here; set {TOKEN} to use another"
+                )
+            }
+            _ => message.clone(),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The guard that lets an operator stop a worker, and prove that it has stopped.
+//!
+//! ```no_run
+//! # async fn send_email() {}
+//! # async fn agent() -> Result<(), killcord::Error> {
+//! let guard = killcord::Guard::builder("prod/billing/agent-7").watch("tools").connect().await?;
+//! let grant = guard.grant()?; // one for each unit of work
+//!
+//! let email = grant.derive("tools/email")?;
+//! email.allowed().await?; // waits out a pause or a lapse, and fails on a stop
+//! let action = email.begin("send-email")?;
+//! tokio::select! {
+//!     () = send_email() => {}
+//!     refusal = action.cancelled() => return Err(refusal.into()),
+//! }
+//! drop(action);
+//! guard.close().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Guards renew their leases on one background thread of their own, so a busy or blocked host
+//! causes no lapse. The futures here run on any executor, and each has a `_blocking` twin.
+
+mod action;
+mod builder;
+mod driver;
+mod error;
+mod grant;
+mod guard;
+#[doc(hidden)]
+pub mod internal;
+mod runtime;
+mod shared;
+
+pub use killcord_proto::ids::Epoch;
+pub use killcord_proto::refusal::Refusal;
+pub use killcord_proto::scope::{Scope, ScopeError};
+pub use killcord_proto::ticket::TicketError;
+
+pub use crate::action::Action;
+pub use crate::builder::Builder;
+pub use crate::error::Error;
+pub use crate::grant::Grant;
+pub use crate::guard::Guard;
+
+/// Connects a worker with one scope, taking everything else from the environment.
+///
+/// [`Guard::builder`] has the options.
+pub async fn connect(scope: &str) -> Result<Guard, Error> {
+    Guard::builder(scope).connect().await
+}
+
+/// [`connect`] for code without an async runtime.
+pub fn connect_blocking(scope: &str) -> Result<Guard, Error> {
+    Guard::builder(scope).connect_blocking()
+}

@@ -1,0 +1,58 @@
+//! The one background thread that serves all the guards of a process.
+
+use std::future::{Future, pending};
+use std::io;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle};
+
+use crate::internal::linux;
+
+#[derive(Clone)]
+pub(crate) struct Background(Handle);
+
+impl Background {
+    pub fn get() -> io::Result<Self> {
+        static STARTED: Mutex<Option<(u64, Background)>> = Mutex::new(None);
+        let mut started = STARTED.lock();
+        linux::count_forks();
+        if let Some((forks, background)) = &*started
+            && *forks == linux::forks()
+        {
+            return Ok(background.clone());
+        }
+        let runtime = Builder::new_current_thread().enable_io().enable_time().build()?;
+        let background = Self(runtime.handle().clone());
+        std::thread::Builder::new()
+            .name("killcord".into())
+            .spawn(move || runtime.block_on(pending::<()>()))?;
+        // Threads do not survive a fork, and the parent's runtime must not be touched after one.
+        std::mem::forget(started.replace((linux::forks(), background.clone())));
+        Ok(background)
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.spawn(task);
+    }
+
+    /// Gives `None` if `limit` passes first. It can be polled from any executor, since the
+    /// background thread keeps the time.
+    pub async fn within<T>(
+        &self,
+        limit: Option<Duration>,
+        future: impl Future<Output = T>,
+    ) -> Option<T> {
+        let Some(limit) = limit else { return Some(future.await) };
+        let timeout = {
+            let _entered = self.0.enter();
+            tokio::time::timeout(limit, future)
+        };
+        timeout.await.ok()
+    }
+}
+
+/// Unconstrained, since inside a Tokio task that is out of budget the timers would never be ready.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    pollster::block_on(tokio::task::unconstrained(future))
+}

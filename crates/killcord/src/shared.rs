@@ -1,0 +1,137 @@
+//! One worker's machine, shared between its host's threads and the background task.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use event_listener::Event;
+use killcord_proto::refusal::Refusal;
+use killcord_proto::time::BootTime;
+use killcord_proto::worker::Worker;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::internal::linux;
+use crate::runtime::{self, Background};
+
+/// How long dropping the last handle waits for the goodbye, in case the process is about to exit.
+const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
+
+/// What the check reads without a lock, on a cache line that `begin` does not write to.
+#[repr(align(128))]
+struct Published {
+    lease_end: AtomicU64,
+    generation: AtomicU64,
+    forks: u64,
+}
+
+pub(crate) struct Shared {
+    published: Published,
+    worker: Mutex<Worker>,
+    /// Why the last connection failed.
+    pub link_failure: Mutex<Option<String>>,
+    /// Fires when a record has been applied or the guard closes.
+    pub view_changed: Event,
+    /// Fires after those, and after every reply.
+    pub progressed: Event,
+    pub driver_has_work: Notify,
+    pub background: Background,
+}
+
+impl Shared {
+    pub fn new(worker: Worker, background: Background) -> Self {
+        let (lease_end, generation) = (AtomicU64::new(0), AtomicU64::new(worker.generation()));
+        Self {
+            published: Published { lease_end, generation, forks: linux::forks() },
+            worker: Mutex::new(worker),
+            link_failure: Mutex::new(None),
+            view_changed: Event::new(),
+            progressed: Event::new(),
+            driver_has_work: Notify::new(),
+            background,
+        }
+    }
+
+    /// Whether the lease is live and no record has been applied since `generation`.
+    #[inline]
+    pub fn is_unchanged_since(&self, generation: u64) -> bool {
+        // Read in the opposite order to `drive`, so that a lease is never seen without the stops
+        // that came with it.
+        let lease_end = self.published.lease_end.load(Ordering::Acquire);
+        self.published.generation.load(Ordering::Acquire) == generation
+            && self.published.forks == linux::forks()
+            && linux::boot_time().nanos() < lease_end
+    }
+
+    /// For the host's threads. A forked child is refused before the lock, which the fork may have
+    /// caught in another thread's hands.
+    pub fn with<T>(&self, act: impl FnOnce(&mut Worker) -> T) -> Result<T, Refusal> {
+        if self.published.forks != linux::forks() {
+            return Err(Refusal::Closed);
+        }
+        let (result, has_news) = self.drive(|worker| (act(worker), worker.has_news()));
+        if has_news {
+            self.driver_has_work.notify_one();
+        }
+        Ok(result)
+    }
+
+    /// Every change is published before the lock is released, and so before any answer is sent.
+    pub fn drive<T>(&self, act: impl FnOnce(&mut Worker) -> T) -> T {
+        let mut worker = self.worker.lock();
+        let before = (worker.generation(), worker.lease_end());
+        let result = act(&mut worker);
+        let (generation, lease_end) = (worker.generation(), worker.lease_end());
+        if (generation, lease_end) != before {
+            self.published.generation.store(generation, Ordering::Release);
+            self.published.lease_end.store(lease_end.map_or(0, BootTime::nanos), Ordering::Release);
+            drop(worker);
+            if generation != before.0 {
+                self.view_changed.notify(usize::MAX);
+            }
+            self.progressed.notify(usize::MAX);
+        }
+        result
+    }
+
+    /// Asks `ready` now, and again each time that `event` fires, until it gives something.
+    pub async fn until<T>(
+        &self,
+        event: &Event,
+        mut ready: impl FnMut(&mut Worker) -> Option<T>,
+    ) -> Result<T, Refusal> {
+        // The first look comes before listening, which takes a lock that a fork may have caught.
+        let mut listener = None;
+        loop {
+            if let Some(value) = self.with(&mut ready)? {
+                return Ok(value);
+            }
+            match listener.take() {
+                Some(listener) => listener.await,
+                None => listener = Some(event.listen()),
+            }
+        }
+    }
+
+    /// Returns whether a controller has stored the goodbye.
+    pub async fn farewell(&self, limit: Duration) -> bool {
+        let left = self.until(&self.progressed, |worker| worker.has_left().then_some(()));
+        matches!(self.background.within(Some(limit), left).await, Some(Ok(())))
+    }
+}
+
+/// Keeps a worker on the roster. The guard, its grants and their actions each hold it.
+pub(crate) struct Membership(pub Arc<Shared>);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let worth_waiting = self.0.with(|worker| {
+            let working = !worker.is_leaving() && worker.lease_end().is_some();
+            worker.leave();
+            working && worker.is_connected()
+        });
+        if worth_waiting == Ok(true) {
+            runtime::block_on(self.0.farewell(GOODBYE_ON_DROP));
+        }
+    }
+}
