@@ -124,7 +124,7 @@ pub fn restore(args: Restore, out: Output) -> Outcome {
         last.at
     ));
 
-    let mut also_known = Vec::new();
+    let (mut also_known, mut max_lease) = (Vec::new(), args.data.max_lease);
     if let Some(present) = present {
         let (ledger, epoch) = (present.ledger_id(), present.ledger.tip().epoch);
         output::progress(format_args!(
@@ -132,6 +132,7 @@ pub fn restore(args: Restore, out: Output) -> Outcome {
             folder.path().display()
         ));
         if present.identity.lineage.key == state.identity.lineage.key {
+            max_lease = max_lease.max(Duration::from_millis(present.counters.max_lease_ms));
             also_known.push((ledger, epoch));
             also_known.extend(present.identity.lineage.retired.iter().map(|&older| (older, epoch)));
             also_known.extend(present.halt.iter().map(|head| (head.ledger, head.epoch)));
@@ -155,7 +156,7 @@ pub fn restore(args: Restore, out: Output) -> Outcome {
     let succession = Succession {
         ledger: LedgerId(random()),
         also_known,
-        max_lease: args.data.max_lease,
+        max_lease,
         author: Author {
             by: "(restore)".into(),
             from: linux::user_and_host().into(),

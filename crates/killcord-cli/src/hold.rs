@@ -48,6 +48,7 @@ pub async fn hold(client: &Client, kind: HoldKind, args: Hold, now: bool, out: O
             return Ok(Exit::Failed);
         }
     };
+    committed.warnings.iter().for_each(output::warning);
     let verdict =
         await_verdict(client, committed, args.timeout.map(|timeout| started + timeout)).await;
     out.result(&verdict, || verdict::print(&verdict, false));

@@ -19,6 +19,7 @@ use killcord_proto::state::State;
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tracing_appender::non_blocking::NonBlockingBuilder;
 
 use crate::args::{Data, Serve};
 use crate::exit::{Exit, Outcome};
@@ -28,11 +29,12 @@ use crate::output::{self, Output};
 const ADMIN_TOKEN_FILE: &str = "admin-token";
 
 pub fn serve(args: Serve, out: Output) -> Outcome {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    // A standard error that nobody reads costs log lines, and must not cost a stop.
+    let (log, _flushed_on_drop) = NonBlockingBuilder::default()
+        .lossy(true)
+        .buffered_lines_limit(4096)
+        .finish(std::io::stderr());
+    tracing_subscriber::fmt().with_writer(log).with_target(false).init();
     let address = listen_address(&args)?;
     let folder = lock_folder(&args.data)?;
     let runtime = tokio::runtime::Runtime::new()?;

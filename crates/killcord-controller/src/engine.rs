@@ -113,8 +113,7 @@ impl Engine {
             }
             Output::Appended(record) => {
                 self.appended.send_replace(());
-                // Off the lock and behind the pushes, since a blocked standard error must not delay a stop.
-                tokio::task::spawn_blocking(move || tracing::info!("{}", record.summary()));
+                tracing::info!("{}", record.summary());
             }
             Output::VerdictChanged(epoch) => _ = running.verdicts.remove(&epoch),
         }

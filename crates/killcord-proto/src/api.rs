@@ -114,6 +114,8 @@ pub struct Verdict {
     pub kind: HoldKind,
     pub scope: Scope,
     pub lifted: bool,
+    /// Whether it overrides grace periods.
+    pub now: bool,
     pub ledger: LedgerId,
     pub matched: bool,
     pub state: Proof,

@@ -10,13 +10,13 @@ pub(crate) fn beneath<'a, V>(
     map: &'a BTreeMap<Scope, V>,
     scope: &Scope,
 ) -> impl Iterator<Item = &'a V> + use<'a, V> {
-    // `0` is the character after `/`, and the root's `*` sorts before every path.
+    // `0` is the character after `/`.
     let (first, end) = (format!("{scope}/"), format!("{scope}0"));
     let bounds = match scope.is_root() {
-        true => (Excluded(scope.as_str()), Unbounded),
+        true => (Unbounded, Unbounded),
         false => (Included(first.as_str()), Excluded(end.as_str())),
     };
-    map.range::<str, _>(bounds).map(|(_, value)| value)
+    map.range::<str, _>(bounds).filter(|(key, _)| !key.is_root()).map(|(_, value)| value)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -55,8 +55,11 @@ impl Spec {
     }
 
     pub fn validate(&self, max_lease: Duration) -> Result<(), String> {
-        text::name("worker's name", &self.name)?;
-        self.containment.as_ref().map(|kind| text::name("containment", kind)).transpose()?;
+        for label in [&self.name].into_iter().chain(&self.containment) {
+            if text::name("worker's name or containment", label)? != *label {
+                return Err("a worker's name or containment has white space around it".into());
+            }
+        }
         if self.scopes.is_empty() || self.scopes.iter().any(Scope::is_root) {
             return Err("a worker needs at least one scope, and the root is not one".into());
         }

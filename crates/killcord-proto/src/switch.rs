@@ -52,6 +52,11 @@ impl Switch {
         self.goal
     }
 
+    /// How long before its deadline a tree is frozen.
+    pub fn margin(&self) -> Duration {
+        self.margin
+    }
+
     pub fn order(&mut self, order: Order, now: BootTime) {
         match (order, self.goal) {
             (_, Goal::Dead) | (Order::Run { .. } | Order::End, Goal::Terminating) => {}

@@ -83,6 +83,12 @@ impl View {
         if grant.ledger() != self.ledger {
             return Err(Refusal::OtherLedger);
         }
+        // Before the stops: a resume that this view has yet to hear of may have lifted one.
+        if let Some(&(_, ticket)) =
+            grant.stamped_scopes().iter().find(|(_, taken)| *taken > self.epoch)
+        {
+            return Err(Refusal::Ahead { ticket, known: self.epoch });
+        }
         let mut paused = None;
         for (history, taken) in self.histories(grant) {
             let voiding = history.last_stop.iter().filter(|stop| stop.epoch > taken);
@@ -93,10 +99,7 @@ impl View {
                 }
             }
         }
-        match grant.stamped_scopes().iter().find(|(_, taken)| *taken > self.epoch) {
-            Some(&(_, ticket)) => Err(Refusal::Ahead { ticket, known: self.epoch }),
-            None => paused.map_or(Ok(()), |pause| Err(pause.refusal())),
-        }
+        paused.map_or(Ok(()), |pause| Err(pause.refusal()))
     }
 
     /// Whether a stop that refuses `grant` was given with `--now`.

@@ -6,8 +6,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use nix::sys::signal::Signal::{
-    self, SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTOU, SIGUSR1,
-    SIGUSR2, SIGWINCH,
+    self, SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU,
+    SIGUSR1, SIGUSR2, SIGWINCH,
 };
 use nix::sys::signal::{SigSet, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -16,8 +16,10 @@ use tokio::io::unix::AsyncFd;
 
 use crate::sys;
 
-const RELAYED: [Signal; 10] =
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGTSTP, SIGCONT];
+const RELAYED: [Signal; 12] = [
+    SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGTSTP, SIGTTIN,
+    SIGTTOU, SIGCONT,
+];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Received {
@@ -41,7 +43,7 @@ impl Signals {
     pub fn take_over() -> io::Result<Self> {
         let relayed: SigSet = RELAYED.into_iter().collect();
         // With SIGTTOU blocked, the terminal can be taken back from the background.
-        (relayed | SIGTTOU).thread_block()?;
+        relayed.thread_block()?;
         sys::restore_default(SIGCHLD);
         let ignored: SigSet = [SIGHUP, SIGINT, SIGQUIT, SIGTERM]
             .into_iter()

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 
 use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
+use nix::unistd::{Pid, getpgrp, getpid, tcgetpgrp, tcsetpgrp};
+
+use crate::tree::processes::Processes;
 
 /// Leaves the alternate screen, shows the cursor, and turns off mouse and paste reports.
 const UNDO_FULL_SCREEN: &str =
@@ -12,7 +14,9 @@ const UNDO_FULL_SCREEN: &str =
 
 pub(crate) struct Terminal {
     device: File,
-    /// In a pipeline the terminal stays with the rest of the job until the command asks for it.
+    processes: Processes,
+    /// In a pipeline or a script, the terminal stays with the rest of the job until the command
+    /// asks for it, so that Ctrl-C still reaches them all.
     wanted: bool,
     /// The modes to go back to, while it is lent.
     lent: Option<Termios>,
@@ -23,8 +27,16 @@ pub(crate) struct Terminal {
 impl Terminal {
     pub fn controlling(child: Pid) -> Option<Self> {
         let device = File::options().read(true).write(true).open("/dev/tty").ok()?;
-        let wanted = io::stdin().is_terminal() && io::stdout().is_terminal();
-        Some(Self { device, wanted, lent: None, trees: (child, None) })
+        let alone_in_job =
+            getpgrp() == getpid() && io::stdin().is_terminal() && io::stdout().is_terminal();
+        let processes = Processes::descendants_of_this_process().ok()?;
+        Some(Self { device, processes, wanted: alone_in_job, lent: None, trees: (child, None) })
+    }
+
+    /// The foreground group, if it is the tree's or was until it ended.
+    fn trees_foreground(&self) -> Option<Pid> {
+        let group = tcgetpgrp(&self.device).ok()?;
+        (group != getpgrp() && !self.processes.is_stranger(group.as_raw())).then_some(group)
     }
 
     pub fn is_lent(&self) -> bool {
@@ -50,17 +62,26 @@ impl Terminal {
 
     /// The shell takes the terminal when it sees the supervisor stopped, and is not to be robbed.
     pub fn after_being_continued(&mut self) {
-        self.lent.take_if(|_| tcgetpgrp(&self.device) != Ok(self.trees.0));
+        if self.trees_foreground().is_none() {
+            self.lent = None;
+        }
     }
 
     /// Puts the modes back too, so that Ctrl-C works while a full-screen program is frozen.
     pub fn take_back(&mut self) {
-        if let Some(modes) = self.lent.take() {
-            self.trees =
-                (tcgetpgrp(&self.device).unwrap_or(self.trees.0), tcgetattr(&self.device).ok());
+        if let (Some(modes), Some(group)) = (self.lent.take(), self.trees_foreground()) {
+            self.trees = (group, tcgetattr(&self.device).ok());
             _ = tcsetpgrp(&self.device, getpgrp());
             _ = tcsetattr(&self.device, SetArg::TCSANOW, &modes);
         }
+    }
+
+    /// Takes it back until the command next asks. Returns whether it had been lent.
+    pub fn give_up(&mut self) -> bool {
+        let was_lent = self.is_lent();
+        self.wanted &= !was_lent;
+        self.take_back();
+        was_lent
     }
 
     /// A command that exited by itself left the modes as it wanted them. One that was killed did not.
@@ -70,7 +91,7 @@ impl Terminal {
             if self.trees.1.is_some_and(|modes| !modes.local_flags.contains(LocalFlags::ICANON)) {
                 _ = self.device.write_all(UNDO_FULL_SCREEN.as_bytes());
             }
-        } else if self.is_lent() {
+        } else if self.is_lent() && self.trees_foreground().is_some() {
             _ = tcsetpgrp(&self.device, getpgrp());
         }
     }

@@ -8,9 +8,8 @@ use killcord::internal::linux::boot_time;
 use killcord::internal::{self, action_id, with_worker};
 use killcord::{Action, Guard};
 use killcord_proto::switch::Order;
-use nix::sys::signal::Signal::{
-    self, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU,
-};
+use killcord_proto::worker::Worker;
+use nix::sys::signal::Signal::{self, SIGCONT, SIGHUP, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU};
 use nix::sys::signal::killpg;
 use nix::unistd::getpgrp;
 
@@ -32,6 +31,8 @@ pub(crate) struct Watch<'a> {
     frozen: bool,
     /// The signal that stopped the child, until the supervisor has stopped likewise.
     suspended: Option<Signal>,
+    /// The renewal to wait for after a suspension: a stop may have come meanwhile, and be unread.
+    thaw_after: u64,
     /// The child was suspended, and is to be continued after the next thaw.
     owes_continue: bool,
     /// A signal that asked a frozen tree to end.
@@ -56,6 +57,7 @@ impl<'a> Watch<'a> {
             last_run: 0,
             frozen: false,
             suspended: None,
+            thaw_after: 0,
             owes_continue: false,
             ended_by: None,
             last_relayed: None,
@@ -67,8 +69,16 @@ impl<'a> Watch<'a> {
         let status = loop {
             let (id, last, suspended) =
                 (action_id(self.action), self.order, self.suspended.is_some());
+            let thaw_after = self.thaw_after;
             let order = internal::until(self.guard, |worker| {
-                worker.tree_order(id, last, suspended, boot_time())
+                {
+                    worker.tree_order(
+                        id,
+                        last,
+                        suspended || !worker.has_been_served(thaw_after),
+                        boot_time(),
+                    )
+                }
             });
             tokio::select! {
                 biased;
@@ -81,15 +91,8 @@ impl<'a> Watch<'a> {
                 received = signals.next() => self.relay(received).await,
             }
         };
-        let died_of = status.and_then(|status| Signal::try_from(status.signal()?).ok());
+
         if let Some(terminal) = self.terminal {
-            // Ctrl-C went to the tree alone. A script that called `run` would have had it too.
-            if terminal.is_lent()
-                && matches!(died_of, Some(SIGINT | SIGQUIT))
-                && died_of != self.last_relayed
-            {
-                _ = killpg(getpgrp(), died_of);
-            }
             terminal.finish(
                 status.is_none_or(|status| status.code().is_none()) || self.order == Order::End,
             );
@@ -122,12 +125,12 @@ impl<'a> Watch<'a> {
         match report {
             Report::Frozen { order } if order >= self.last_run && order > 0 => {
                 _ = with_worker(self.guard, |worker| worker.tree_frozen(id));
-                let was_lent = self.terminal.as_ref().is_some_and(Terminal::is_lent);
+
                 self.terminal.as_mut().map(Terminal::take_back);
                 let newly = !std::mem::replace(&mut self.frozen, true);
                 match (self.suspended.take(), self.action.check()) {
                     (_, Err(refusal)) if !refusal.is_held() => {}
-                    (Some(signal), _) => stop_as_a_job(signal, was_lent).await,
+                    (Some(signal), _) => self.stop_as_a_job(signal).await,
                     (None, Err(refusal)) if newly => notices::say(format!("frozen: {refusal}")),
                     (None, Ok(())) if newly => {
                         let cause = internal::trouble(self.guard)
@@ -144,7 +147,7 @@ impl<'a> Watch<'a> {
                     {
                         self.keeper.tell(ToKeeper::Continue).await;
                     }
-                    // Off a terminal, whoever stopped the child will continue it, and not this job.
+                    // Off a terminal, the supervisor goes on: it is no shell's job.
                     Ok(SIGSTOP) if !self.terminal.as_ref().is_some_and(Terminal::is_lent) => {}
                     Ok(signal) if self.terminal.is_some() || self.last_relayed == Some(SIGTSTP) => {
                         (self.suspended, self.owes_continue) = (Some(signal), true);
@@ -168,6 +171,11 @@ impl<'a> Watch<'a> {
                     terminal.after_being_continued();
                     _ = !self.frozen && terminal.lend();
                 }
+                self.keeper.tell(ToKeeper::Continue).await;
+            }
+            // Another command of the pipeline wants the terminal, and was stopped for the lack of it.
+            SIGTTIN | SIGTTOU if self.terminal.as_mut().is_some_and(Terminal::give_up) => {
+                _ = killpg(getpgrp(), SIGCONT);
             }
             SIGTSTP if self.frozen => signals::take(SIGTSTP),
             // It cannot run its handler, and its user should not have to wait for a resume. SIGHUP
@@ -184,18 +192,15 @@ impl<'a> Watch<'a> {
             }
         }
     }
-}
 
-/// Stops this process so that the shell sees its job stopped, and returns on `fg` or `bg`. The tree
-/// is frozen by now, so the lease may run out meanwhile.
-async fn stop_as_a_job(signal: Signal, tree_had_terminal: bool) {
-    if tree_had_terminal {
-        // Ctrl-Z went to the tree alone, and the shell waits for the whole job.
-        _ = killpg(getpgrp(), SIGTSTP);
-    }
-    signals::take(if tree_had_terminal { SIGTSTP } else { signal });
-    if matches!(signal, SIGTTIN | SIGTTOU) {
-        // A job with no shell cannot be stopped, and would otherwise spin asking for the terminal.
-        tokio::time::sleep(Duration::from_millis(50)).await;
+    /// Stops this process so that the shell sees its job stopped, and returns on `fg` or `bg`. The
+    /// tree is frozen by now, so the lease may run out meanwhile.
+    async fn stop_as_a_job(&mut self, signal: Signal) {
+        signals::take(if signal == SIGSTOP { SIGTSTP } else { signal });
+        if matches!(signal, SIGTTIN | SIGTTOU) {
+            // A job with no shell cannot be stopped, and would otherwise spin asking for the terminal.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        self.thaw_after = with_worker(self.guard, Worker::renew_now).unwrap_or(u64::MAX);
     }
 }

@@ -81,6 +81,11 @@ async fn hold(
     _ = timeout(wait, caller.engine.settled(epoch)).await;
     let mut verdict = current(&caller, epoch)?;
     verdict.warnings.extend(reason_was_cut.then(text::reason_was_cut));
+    if request.now && !verdict.now {
+        verdict.warnings.push(format!(
+            "`{id}` names an earlier stop that allows grace; to kill at once, use another id"
+        ));
+    }
     let status =
         if verdict.state == Proof::Stopped { StatusCode::OK } else { StatusCode::ACCEPTED };
     Ok((status, Json(verdict)))

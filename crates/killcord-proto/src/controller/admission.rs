@@ -11,7 +11,6 @@ use crate::ids::{Digest, WorkerId};
 use crate::limits;
 use crate::roster::{Entry, Presence, Spec};
 use crate::state::State;
-use crate::time::millis;
 use crate::wire::{Join, Renewal};
 
 pub(super) enum Admission<'a> {
@@ -56,7 +55,7 @@ pub(super) fn renewal<'a>(
         Err(problem) => return Admission::Refuse(problem, None),
     };
     match (state.roster.with_id(renewal.entry), &renewal.join) {
-        (Some(entry), _) if !entry.spared => known(caller, entry, config),
+        (Some(entry), _) if !entry.spared => known(state, caller, entry, config),
         (None, Some(join)) if !state.goodbyes.contains(&renewal.entry) => {
             may_join(state, config, caller, join).map_or_else(
                 |problem| Admission::Refuse(problem, None),
@@ -67,14 +66,22 @@ pub(super) fn renewal<'a>(
     }
 }
 
-fn known<'a>(caller: Caller<'a>, entry: &'a Entry, config: &Config) -> Admission<'a> {
+fn known<'a>(
+    state: &State,
+    caller: Caller<'a>,
+    entry: &'a Entry,
+    config: &Config,
+) -> Admission<'a> {
     if !caller.speaks_for(entry) {
         return Admission::Refuse(
             Code::Forbidden.because("this token does not speak for that entry"),
             None,
         );
     }
+    let counted = entry.presence != Presence::Lost && entry.token == caller.token.id;
     let allowed = caller.may_join(&entry.spec).and_then(|()| valid(&entry.spec, config));
+    let allowed =
+        allowed.and_then(|()| if counted { Ok(()) } else { has_room(state, config, caller) });
     match allowed {
         Err(problem) => Admission::Refuse(problem, Some(entry)),
         Ok(()) if entry.presence == Presence::Open && entry.token == caller.token.id => {
@@ -105,6 +112,10 @@ fn may_join(state: &State, config: &Config, caller: Caller, join: &Join) -> Resu
             );
         }
     }
+    has_room(state, config, caller)
+}
+
+fn has_room(state: &State, config: &Config, caller: Caller) -> Result<(), Problem> {
     match state.roster.entries_of(caller.token.id) < config.entries_per_token {
         true => Ok(()),
         false => Err(Code::Limit.because(format!(
@@ -139,7 +150,7 @@ pub(super) fn draft_join(
             draft.counters.last_serial
         }
     };
-    draft.counters.max_lease_ms = draft.counters.max_lease_ms.max(millis(config.max_lease));
+
     draft.put_entry(Entry {
         serial,
         id,

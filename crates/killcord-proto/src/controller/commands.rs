@@ -111,13 +111,13 @@ fn hold(
 ) -> Result<Decision, Problem> {
     let state = draft.state;
     if let Some(first) = state.ledger.hold_with_id(id) {
-        if first.kind == kind && first.scope == *scope && (first.now || !now) {
+        if first.kind == kind && first.scope == *scope {
             return Ok(Decision::AlreadySo(Outcome::Recorded(first.epoch)));
         }
         let (kind, scope, epoch) = (first.kind, first.scope, first.epoch);
-        let gentle = if now && !first.now { ", without --now" } else { "" };
+
         return Err(Code::Conflict.because(format!(
-            "the id `{id}` already names the {kind} on {scope} at epoch {epoch}{gentle}; choose another id"
+            "the id `{id}` already names the {kind} on {scope} at epoch {epoch}; choose another id"
         )));
     }
     if !draft.hold_ids.insert(id.clone()) {
@@ -263,7 +263,13 @@ fn forget(
         })?;
         caller.require_on(Permission::Administer, entry.spec.interests())?;
         // A mistaken word must not cost the fence, so it is taken only once the lease is over.
-        if entry.presence != Presence::Lost && !entry.spared {
+        let awaited = || {
+            state
+                .owed_by(serial)
+                .filter_map(|epoch| state.tally(epoch))
+                .any(|tally| tally.waiting.contains(&serial))
+        };
+        if entry.presence != Presence::Lost && (!entry.spared || awaited()) {
             return Err(Code::Conflict.because(format!(
                 "{} (#{serial}) may still hold a lease; it can be forgotten once `killcord status` shows it lost",
                 entry.spec.name

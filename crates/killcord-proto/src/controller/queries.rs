@@ -111,6 +111,7 @@ impl Controller {
             id: id.clone(),
             kind: hold.kind,
             scope: hold.scope,
+            now: hold.now,
             lifted: !state.ledger.in_force().contains(&epoch),
             ledger: state.ledger_id(),
             matched: tally.matched,

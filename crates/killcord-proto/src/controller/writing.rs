@@ -7,11 +7,12 @@ use std::time::Duration;
 use super::commands::{self, Command, Decision, Outcome, Request};
 use super::draft::Draft;
 use super::{Controller, Output, RequestId, Waiter, sessions};
+use crate::access::Permission;
 use crate::api::Code;
 use crate::ids::Revision;
 use crate::limits;
 use crate::store::{Write, Written};
-use crate::time::{BootTime, Now};
+use crate::time::{BootTime, Now, millis};
 
 const RETRY_AFTER_FAILURE: Duration = Duration::from_millis(200);
 const COMMANDS_PER_WRITE: usize = 256;
@@ -82,6 +83,13 @@ impl Writer {
 
 impl Controller {
     pub fn request(&mut self, id: RequestId, request: Request, now: BootTime) {
+        // Those who may not stop must not be able to fill the queue of those who may.
+        if let (Command::Hold { scope, .. }, Ok(caller)) =
+            (&request.command, self.state.caller(request.credential))
+            && let Err(forbidden) = caller.require_on(Permission::Hold, [scope])
+        {
+            return self.respond(Some(id), Err(forbidden));
+        }
         let queued = Queued { id: Some(id), request, arrived: now, fresh: false };
         let queue = self.writer.queue_for(&queued);
         if queue.len() < limits::QUEUED_COMMANDS {
@@ -99,7 +107,8 @@ impl Controller {
         let idle = writer.holds.is_empty()
             && writer.others.is_empty()
             && self.errands.is_empty()
-            && self.unsaved_halt.is_none();
+            && self.unsaved_halt.is_none()
+            && self.state.counters.max_lease_ms >= millis(self.config.max_lease);
         let due = if idle {
             self.judge.write_at().min(self.attendance.sweep_at())
         } else {
@@ -151,6 +160,9 @@ impl Controller {
         writer.put_back(deferred.into_iter());
 
         if !draft.sealed {
+            // Stored from the start, so that every backup says how long a lease may have been.
+            draft.counters.max_lease_ms =
+                draft.counters.max_lease_ms.max(millis(self.config.max_lease));
             self.judge.draft(&mut draft);
             for errand in self.errands.iter().take(limits::ROSTER_CHANGES_PER_WRITE) {
                 sessions::draft_errand(&mut draft, errand, &self.config);

@@ -29,6 +29,8 @@ use crate::tree::{Freezing, Tree};
 
 /// Has no `killcord` in it, so that `pkill killcord` leaves the keeper to end the tree.
 pub(crate) const NAME: &str = "kc-keeper";
+/// How soon a process is stopped again if something else continues it.
+const RECHECK_SIGNALLED: Duration = Duration::from_millis(500);
 const NAME_STUCK_AFTER: Duration = Duration::from_secs(1);
 
 /// Call this first in `main`. It returns unless a supervisor started this process as its keeper.
@@ -226,7 +228,9 @@ impl Keeper {
                 self.status.is_some()
             }
             Goal::Frozen => {
-                let freezing = if self.frozen { Freezing::Seen } else { self.tree.freeze() };
+                let hurry = boot_time().since(self.pursuing_since) > self.switch.margin() / 4;
+                let stays_frozen = self.frozen && !self.tree.is_held_by_signals();
+                let freezing = if stays_frozen { Freezing::Seen } else { self.tree.freeze(hurry) };
                 self.frozen = freezing == Freezing::Seen;
                 if freezing >= Freezing::Assured {
                     self.disarm();
@@ -275,8 +279,10 @@ impl Keeper {
         let now = boot_time();
         let soon = (now.since(self.pursuing_since) / 8)
             .clamp(Duration::from_micros(200), Duration::from_millis(100));
+        let recheck = self.tree.is_held_by_signals().then_some(RECHECK_SIGNALLED);
         let wake_at =
-            self.switch.wake_at().min(if look_again { now + soon } else { BootTime::NEVER });
+            look_again.then_some(soon).or(recheck).map_or(BootTime::NEVER, |pause| now + pause);
+        let wake_at = wake_at.min(self.switch.wake_at());
         let supervisor = self.supervisor.as_ref().map(|supervisor| supervisor.get_ref().as_fd());
         let watched = supervisor.into_iter().chain([self.children.as_fd()]);
         let mut watched: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();

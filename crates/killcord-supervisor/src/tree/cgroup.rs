@@ -55,6 +55,12 @@ impl Cgroup {
         self.folder.as_fd()
     }
 
+    /// Whether a process whose `/proc/PID/cgroup` reads `listed` is in this cgroup or beneath it.
+    pub fn is_among(&self, listed: &str) -> bool {
+        let own = listed.lines().find_map(|line| line.strip_prefix("0::"));
+        own.is_some_and(|own| Path::new(own).iter().any(|part| Some(part) == self.path.file_name()))
+    }
+
     pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         fs::write(self.path.join("cgroup.freeze"), if frozen { "1" } else { "0" })
     }

@@ -4,7 +4,8 @@
 pub(crate) mod cgroup;
 pub(crate) mod processes;
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use killcord_proto::text::some_of;
 use nix::sys::signal::kill;
@@ -13,10 +14,10 @@ use rustix::io::Errno;
 use rustix::process::{Signal, WaitOptions, wait};
 
 use self::cgroup::Cgroup;
-use self::processes::{Identity, Process, Processes};
+use self::processes::{Identity, Process, Processes, Stat};
 
-/// Rounds in which parents go first, before order is given up for catching what respawns.
-const ORDERLY_ROUNDS: u32 = 3;
+/// Rounds of killing that are left to the cgroup, before `/proc` is searched for what is outside it.
+const CGROUP_ROUNDS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Freezing {
@@ -63,62 +64,76 @@ impl Tree {
         self.namespace.as_ref().map_or(&self.descendants, |namespace| &namespace.processes)
     }
 
-    pub fn freeze(&mut self) -> Freezing {
-        if let Some(cgroup) = &self.cgroup {
-            return match cgroup.set_frozen(true) {
-                Ok(()) if cgroup.is_frozen() => Freezing::Seen,
-                Ok(()) => Freezing::Assured,
-                Err(_) => Freezing::Underway,
-            };
-        }
-        self.rounds += 1;
-        if self.rounds > ORDERLY_ROUNDS {
-            let newest = self.processes().newest();
-            self.stop_each(newest);
-        }
-        // One pass can miss a child whose parent went while it looked. Two alike cannot.
-        let mut pass = || {
-            let (pids, unsettled) = self.processes().list();
-            self.stop_each(pids).filter(|_| unsettled.is_none())
+    /// Until it is in a `hurry`, it stops no process before that one's parent has stopped: a shell
+    /// that saw its job stop would drop the job.
+    pub fn freeze(&mut self, hurry: bool) -> Freezing {
+        let in_cgroup = match &self.cgroup {
+            Some(cgroup) if cgroup.set_frozen(true).is_err() => return Freezing::Underway,
+            Some(cgroup) if !cgroup.is_frozen() => Freezing::Assured,
+            _ => Freezing::Seen,
         };
+        // Signals hold whatever is not in a cgroup, which includes a process that has moved out.
+        let newest = self.processes().members(self.processes().newest());
+        let caught = newest.filter(|process| {
+            (hurry || self.processes().is_orphan(process)) && !self.is_in_cgroup(process)
+        });
+        let caught: Vec<_> = caught
+            .filter(|process| !process.is_still(false) && process.signal(Signal::STOP))
+            .map(|p| p.identity())
+            .collect();
+        self.signalled.extend(caught);
+        // One pass can miss a child whose parent went while it looked. Two alike cannot.
+        let mut pass = || self.stop_each(hurry);
         if pass().is_some_and(|first| pass() == Some(first)) {
-            Freezing::Seen
+            in_cgroup
         } else {
             Freezing::Underway
         }
     }
 
-    /// Stops those that can run. If none could, returns who they were.
-    fn stop_each(&mut self, pids: Vec<i32>) -> Option<Vec<Identity>> {
-        let (mut seen, mut all_still) = (Vec::new(), true);
+    fn is_in_cgroup(&self, process: &Process) -> bool {
+        self.cgroup
+            .as_ref()
+            .is_some_and(|cgroup| process.cgroups().is_some_and(|listed| cgroup.is_among(&listed)))
+    }
+
+    /// Stops those that can run, parents first. If none could, returns who they were.
+    fn stop_each(&mut self, hurry: bool) -> Option<Vec<Identity>> {
+        let (pids, unsettled) = self.processes().list();
+        let (mut seen, mut moving) = (Vec::new(), BTreeSet::new());
         for pid in pids {
             let Some(process) = self.processes().member(pid) else {
-                all_still = false;
+                moving.insert(pid);
                 continue;
             };
             seen.push(process.identity());
-            if !process.is_still(self.signalled.contains(&process.identity())) {
-                all_still = false;
-                if process.signal(Signal::STOP) {
+            if !self.is_in_cgroup(&process)
+                && !process.is_still(self.signalled.contains(&process.identity()))
+            {
+                if (hurry || !moving.contains(&process.stat.parent)) && process.signal(Signal::STOP)
+                {
                     self.signalled.insert(process.identity());
                 }
+                moving.insert(pid);
             }
         }
-        all_still.then_some(seen)
+        (moving.is_empty() && unsettled.is_none()).then_some(seen)
     }
 
-    /// Children go first, or a shell would see its job stopped and drop it. What was stopped
-    /// before the freeze stays stopped.
+    /// Whether a stray SIGCONT could undo part of the freeze.
+    pub fn is_held_by_signals(&self) -> bool {
+        !self.signalled.is_empty()
+    }
+
+    /// Children go first, for the shell's sake again. What was stopped before the freeze stays so.
     pub fn thaw(&mut self) {
-        self.rounds = 0;
-        if let Some(cgroup) = &self.cgroup {
-            _ = cgroup.set_frozen(false);
-        } else if !self.signalled.is_empty() {
-            let signalled = std::mem::take(&mut self.signalled);
+        let signalled = std::mem::take(&mut self.signalled);
+        if !signalled.is_empty() {
             let ours =
                 self.children_first().filter(|process| signalled.contains(&process.identity()));
             ours.for_each(|process| _ = process.signal(Signal::CONT));
         }
+        self.cgroup.as_ref().map(|cgroup| cgroup.set_frozen(false));
     }
 
     fn children_first(&self) -> impl Iterator<Item = Process> {
@@ -147,15 +162,22 @@ impl Tree {
             return kill(namespace.init, nix::sys::signal::SIGKILL).is_ok();
         }
         // The cgroup is nearly always enough, but a process with the rights can move out of it.
-        if by_cgroup && self.rounds <= ORDERLY_ROUNDS {
+        if by_cgroup && self.rounds <= CGROUP_ROUNDS {
             return false;
         }
-        // Children go first: a stopped group that loses its parent is continued by the kernel.
-        let newest = if self.signalled.is_empty() { self.descendants.newest() } else { Vec::new() };
-        self.descendants.members(newest).for_each(|process| _ = process.signal(Signal::KILL));
+        // All are stopped before any dies, or a script would see its command end and start the next.
+        self.descendants
+            .members(self.descendants.newest())
+            .for_each(|process| _ = process.signal(Signal::STOP));
+        let stop = |process: Process| {
+            process.signal(Signal::STOP);
+            (process.pid, process.stat)
+        };
+        let stopped: Vec<_> =
+            self.descendants.members(self.descendants.list().0).map(stop).collect();
+        let doomed = self.descendants.members(order_of_death(&stopped));
         let outcomes: Vec<_> =
-            self.children_first().map(|p| (p.identity(), p.signal(Signal::KILL))).collect();
-        self.signalled.clear();
+            doomed.map(|process| (process.identity(), process.signal(Signal::KILL))).collect();
         let killed: Vec<_> = outcomes.iter().map(|(identity, _)| *identity).collect();
         let none_new = std::mem::replace(&mut self.last_killed, killed) == self.last_killed;
         none_new && outcomes.iter().all(|(_, sent)| *sent)
@@ -190,4 +212,27 @@ impl Tree {
         });
         some_of(named.collect::<Vec<_>>().into_iter())
     }
+}
+
+/// The kernel continues a stopped process group once it loses its last *anchor*: a member whose
+/// parent is in another group of the same session. So a group's anchors die after the rest of it,
+/// and the group before the anchors' parents. `tree` lists parents first.
+fn order_of_death(tree: &[(i32, Stat)]) -> Vec<i32> {
+    let by_pid: BTreeMap<_, _> = tree.iter().map(|(pid, stat)| (*pid, stat)).collect();
+    let is_anchor = |stat: &Stat| {
+        by_pid
+            .get(&stat.parent)
+            .is_some_and(|parent| parent.session == stat.session && parent.group != stat.group)
+    };
+    let anchors = tree.iter().enumerate().filter(|(_, (_, stat))| is_anchor(stat));
+    let deepest_anchor: BTreeMap<_, _> =
+        anchors.map(|(depth, (_, stat))| (stat.group, depth)).collect();
+    // The keeper, which is not in the tree, may be the anchor of its own children's groups.
+    let holds_group = |stat: &Stat| {
+        is_anchor(stat)
+            || !by_pid.contains_key(&stat.parent) && !deepest_anchor.contains_key(&stat.group)
+    };
+    let mut order: Vec<_> = tree.iter().rev().collect();
+    order.sort_by_key(|(_, stat)| (Reverse(deepest_anchor.get(&stat.group)), holds_group(stat)));
+    order.into_iter().map(|(pid, _)| *pid).collect()
 }

@@ -20,7 +20,9 @@ pub(crate) type Identity = (i32, u64);
 pub(crate) struct Stat {
     pub name: String,
     pub state: u8,
-    parent: i32,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
     threads: u32,
     started: u64,
 }
@@ -37,7 +39,9 @@ impl Stat {
             name: name.into(),
             state: *fields.next()?.as_bytes().first()?,
             parent: fields.next()?.parse().ok()?,
-            threads: fields.nth(15)?.parse().ok()?,
+            group: fields.next()?.parse().ok()?,
+            session: fields.next()?.parse().ok()?,
+            threads: fields.nth(13)?.parse().ok()?,
             started: fields.nth(1)?.parse().ok()?,
         })
     }
@@ -61,6 +65,10 @@ pub(crate) struct Process {
 impl Process {
     pub fn identity(&self) -> Identity {
         (self.pid, self.stat.started)
+    }
+
+    pub fn cgroups(&self) -> Option<String> {
+        io::read_to_string(File::from(open(&self.folder, "cgroup").ok()?)).ok()
     }
 
     /// Returns false only if the process is there and could not be signalled.
@@ -142,6 +150,16 @@ impl Processes {
         Some(process)
     }
 
+    /// Whether its parent is the keeper or the namespace's init, and so no shell.
+    pub fn is_orphan(&self, process: &Process) -> bool {
+        self.ancestor.map_or(process.stat.parent <= 1, |ancestor| process.stat.parent == ancestor)
+    }
+
+    /// Whether a process with this id exists, outside the tree.
+    pub fn is_stranger(&self, pid: i32) -> bool {
+        self.hold(pid).is_some() && self.member(pid).is_none()
+    }
+
     /// The ids that seem to be in the tree, parents first. Only `member` is sure.
     pub fn list(&self) -> (Vec<i32>, Option<Unsettled>) {
         let Ok(all) = numbered_entries(&self.proc) else { return (Vec::new(), Some(Unsettled)) };
@@ -174,7 +192,12 @@ impl Processes {
             Some(_) => {
                 last().map(|last| (last - NEWEST..=last).rev().collect()).unwrap_or_default()
             }
-            None => numbered_entries(&self.proc).unwrap_or_default().into_iter().rev().collect(),
+            None => numbered_entries(&self.proc)
+                .unwrap_or_default()
+                .into_iter()
+                .rev()
+                .take(NEWEST as usize)
+                .collect(),
         }
     }
 

@@ -1,0 +1,17 @@
+//! Tests of the executable, with real processes. A stop is judged by the effects that workers make.
+//!
+//! They need root, to try each kind of containment both as root and as an ordinary user.
+
+mod access;
+mod containment;
+mod demo;
+mod guard;
+mod history;
+mod input;
+mod leases;
+mod limits;
+mod nesting;
+mod stopping;
+mod supervising;
+mod support;
+mod terminal;
