@@ -140,6 +140,10 @@ impl Worker {
         &self.spec
     }
 
+    pub fn entry(&self) -> WorkerId {
+        self.entry
+    }
+
     pub fn lease_end(&self) -> Option<BootTime> {
         self.lease_end
     }

@@ -1,0 +1,144 @@
+//! Everything that can be in flight between two parts of the world.
+
+use std::fmt;
+use std::sync::Arc;
+
+use killcord_proto::controller::{BarrierId, Command};
+use killcord_proto::ids::{Epoch, Revision};
+use killcord_proto::store::{Write, Written};
+use killcord_proto::switch::Order;
+use killcord_proto::wire::{Notice, ToController, ToWorker, Update};
+
+/// One connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Link {
+    pub process: usize,
+    pub controller: usize,
+    pub number: u32,
+}
+
+/// One run of a controller, from a start to a crash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Life {
+    pub controller: usize,
+    pub starts: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Event {
+    Dial(Link),
+    Accepted(Link),
+    ToController(Link, ToController),
+    ToWorker(Link, ToWorker),
+    WorkerHungUp(Link),
+    ControllerHungUp(Link),
+    /// Without a sender, it is one whose outcome was reported as unknown.
+    Write(Option<Life>, Arc<Write>),
+    Written(Life, Written),
+    Barrier(Life, BarrierId),
+    BarrierEnded(Life, BarrierId, Result<Revision, String>),
+    /// The controller's watch delivers everything up to this revision.
+    Follow(usize, Revision),
+    Command(usize, Command),
+    /// An operator asks a controller for this verdict.
+    Ask(usize, Epoch),
+    Order(usize, u64, Order),
+    /// A keeper's word to its supervisor: frozen as of that order, or else empty.
+    Report(usize, Option<u64>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Party {
+    Process(usize),
+    Keeper(usize),
+    Controller(usize),
+    Store,
+    Operator,
+}
+
+impl Event {
+    /// Who sent it, and who it is for.
+    pub fn route(&self) -> (Party, Party) {
+        use Party::{Controller, Keeper, Operator, Process, Store};
+        match *self {
+            Self::Dial(link) | Self::ToController(link, _) | Self::WorkerHungUp(link) => {
+                (Process(link.process), Controller(link.controller))
+            }
+            Self::Accepted(link) | Self::ToWorker(link, _) | Self::ControllerHungUp(link) => {
+                (Controller(link.controller), Process(link.process))
+            }
+            Self::Write(None, _) => (Store, Store),
+            Self::Write(Some(life), _) | Self::Barrier(life, _) => {
+                (Controller(life.controller), Store)
+            }
+            Self::Written(life, _) | Self::BarrierEnded(life, ..) => {
+                (Store, Controller(life.controller))
+            }
+            Self::Follow(controller, _) => (Store, Controller(controller)),
+            Self::Command(controller, _) | Self::Ask(controller, _) => {
+                (Operator, Controller(controller))
+            }
+            Self::Order(process, ..) => (Process(process), Keeper(process)),
+            Self::Report(process, _) => (Keeper(process), Process(process)),
+        }
+    }
+}
+
+impl fmt::Display for Party {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Process(index) => write!(f, "worker {index}"),
+            Self::Keeper(index) => write!(f, "keeper {index}"),
+            Self::Controller(index) => write!(f, "controller {index}"),
+            Self::Store => f.write_str("store"),
+            Self::Operator => f.write_str("operator"),
+        }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (from, to) = self.route();
+        let span = |update: &Update| {
+            let records: Vec<_> =
+                update.records.iter().map(Notice::epoch).map(|epoch| epoch.0).collect();
+            format!("epochs {}..{} holding {records:?}", update.after, update.through)
+        };
+        let what = match self {
+            Self::Dial(_) => "dial".into(),
+            Self::Accepted(_) => "accepted".into(),
+            Self::WorkerHungUp(_) | Self::ControllerHungUp(_) => "hung up".into(),
+            Self::ToController(_, ToController::Renew(renewal)) => {
+                let verb = if renewal.join.is_some() { "join" } else { "renew" };
+                format!(
+                    "{verb} {:?} number {}, at epoch {}",
+                    renewal.entry, renewal.number, renewal.have
+                )
+            }
+            Self::ToController(_, ToController::Answer { answer, .. }) => {
+                format!("applied {}, draining {:?}", answer.applied, answer.draining)
+            }
+            Self::ToController(_, goodbye) => format!("{goodbye:?}"),
+            Self::ToWorker(_, ToWorker::Lease { number, update, .. }) => {
+                format!("lease {number}, {}", span(update))
+            }
+            Self::ToWorker(_, ToWorker::Push { update, .. }) => format!("push {}", span(update)),
+            Self::ToWorker(_, ToWorker::Refused { number, error, .. }) => {
+                format!("refused {number}: {error}")
+            }
+            Self::ToWorker(_, other) => format!("{other:?}"),
+            Self::Write(_, write) => {
+                format!("write {}: {}", write.revision, crate::store::describe(write))
+            }
+            Self::Written(_, outcome) => format!("{outcome:?}"),
+            Self::Barrier(_, id) => format!("{id:?}"),
+            Self::BarrierEnded(_, id, seen) => format!("{id:?} saw {seen:?}"),
+            Self::Follow(_, revision) => format!("writes through {revision}"),
+            Self::Command(_, command) => format!("{command:?}"),
+            Self::Ask(_, epoch) => format!("what is the verdict of {epoch}?"),
+            Self::Order(_, _, order) => format!("{order:?}"),
+            Self::Report(_, frozen) => frozen.map_or("empty", |_| "frozen").into(),
+        };
+        write!(f, "{from} -> {to}: {what}")
+    }
+}
