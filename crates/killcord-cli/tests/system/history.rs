@@ -369,3 +369,44 @@ fn a_recovery_waits_out_the_longest_lease_that_was_ever_allowed() {
     assert_eq!(lab.status()["workers"][0]["lease_ms"], 300_000);
     lab.kc("forget #1 --yes").exits(1).complains("may still hold a lease");
 }
+
+/// The files in `tests/formats` were written by the release that introduced each format. They are
+/// never regenerated.
+#[test]
+fn a_store_and_a_backup_of_every_format_open_whole() {
+    for format in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats")).unwrap() {
+        let (format, mut lab) = (format.unwrap().path(), Lab::without_controller());
+        let saved = |name: &str| fs::read_to_string(format.join(name)).unwrap();
+        fs::create_dir(lab.path("data")).unwrap();
+        lab.program("sh")
+            .args(["-c", r#"gunzip < "$0" > data/ledger.redb"#])
+            .arg(format.join("ledger.redb.gz"))
+            .run()
+            .exits(0);
+        lab.start_controller();
+        for command in ["status", "log"] {
+            let (then, now) = (
+                serde_json::from_str(&saved(&format!("{command}.json"))).unwrap(),
+                lab.kc(&format!("{command} --json")).json(),
+            );
+            assert!(is_part_of(&then, &now), "{then}\n{now}");
+        }
+        lab.kc(&format!("check --ticket {}", saved("ticket"))).exits(77).prints("cancelled");
+
+        lab.kill_controller();
+        lab.command("restore --data data --yes").arg(format.join("backup.json")).run().exits(0);
+        lab.start_controller();
+        lab.kc("status prod").exits(0).prints("overspend").prints("agent-7");
+    }
+}
+
+/// Later releases may add fields.
+fn is_part_of(then: &Value, now: &Value) -> bool {
+    match (then, now) {
+        (Value::Object(then), _) => then.iter().all(|(key, value)| is_part_of(value, &now[key])),
+        (Value::Array(then), Value::Array(now)) => {
+            then.len() == now.len() && then.iter().zip(now).all(|(a, b)| is_part_of(a, b))
+        }
+        _ => then == now,
+    }
+}

@@ -25,3 +25,6 @@ pub trait Store: Send + Sync {
     /// leave no revision out and are in order. It may repeat one.
     fn follow(&self) -> BoxFuture<'_, Arc<Write>>;
 }
+
+#[cfg(test)]
+mod faulty_disk;

@@ -1,0 +1,78 @@
+//! Gives each line to a controller as a worker's frame, and to a worker as a controller's. Neither
+//! may panic, and the controller must always leave a store that loads.
+
+#![no_main]
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use killcord_proto::controller::{
+    Command, Config, ConnectionId, Controller, Output, Request, RequestId,
+};
+use killcord_proto::head::SecretKey;
+use killcord_proto::ids::{Digest, LedgerId};
+use killcord_proto::ledger::HoldKind;
+use killcord_proto::recovery::genesis;
+use killcord_proto::roster::Spec;
+use killcord_proto::scope::Scope;
+use killcord_proto::state::State;
+use killcord_proto::store::Written;
+use killcord_proto::time::Now;
+use killcord_proto::wire::ToController;
+use killcord_proto::worker::{Setup, Worker};
+
+const ADMIN: Digest = Digest([1; 32]);
+static STATE: LazyLock<State> = LazyLock::new(|| {
+    State::load(genesis(LedgerId([0; 16]), SecretKey([2; 32]), ADMIN, Default::default())).unwrap()
+});
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (mut now, connection) = (Now::default(), ConnectionId(1));
+    let mut controller = Controller::new(Config::default(), STATE.clone(), now);
+    controller.connected(connection, ADMIN, now.boot);
+    let spec = Spec {
+        name: "a".into(),
+        scopes: vec!["a".parse().unwrap()],
+        lease_ms: 5000,
+        ..Spec::default()
+    };
+    let mut worker = Worker::new(Setup { spec, marked: false, inherited: None, seed: [0; 32] });
+    worker.connected(now.boot);
+
+    for (number, line) in (0..).zip(bytes.split(|byte| *byte == b'\n').take(20)) {
+        now.boot = now.boot + Duration::from_millis(400);
+        if line == b"stop" {
+            let command = Command::Hold {
+                kind: HoldKind::Stop,
+                scope: Scope::root(),
+                id: format!("{number}").into(),
+                now: false,
+            };
+            controller.request(
+                RequestId(number),
+                Request { credential: ADMIN, from: String::new(), reason: String::new(), command },
+                now.boot,
+            );
+        }
+        ToController::parse(line)
+            .into_iter()
+            .for_each(|message| controller.receive(connection, message, now.boot));
+        while let Some(output) = controller.poll(now) {
+            match output {
+                Output::Write(_) => controller.written(Written::Committed, now),
+                Output::Barrier(id) => {
+                    controller.barrier_ended(id, Ok(controller.state().revision), now)
+                }
+                _ => {}
+            }
+        }
+        while worker.poll(now.boot).is_some() {}
+        let addressed =
+            String::from_utf8_lossy(line).replace("WORKER", &worker.entry().to_string());
+        serde_json::from_str(&addressed)
+            .into_iter()
+            .for_each(|message| worker.receive(message, now.boot));
+        _ = worker.grant().map(|grant| worker.begin(&grant, "a".into(), now.boot));
+    }
+    State::load(controller.state().snapshot()).unwrap();
+});
