@@ -17,7 +17,8 @@ const ENVIRONMENT: &str = "\
 Environment:
   KILLCORD_URL         Controllers, separated by commas [default: http://127.0.0.1:7117]
   KILLCORD_TOKEN       The caller's token [default: the one that a local `serve` saved]
-  KILLCORD_TOKEN_FILE  The same, from a file";
+  KILLCORD_TOKEN_FILE  The same, from a file
+  KILLCORD_CA_FILE     The authority that signed the controllers' certificates";
 
 const HOLD_STATUSES: &str = "\
 Exit status:
@@ -83,7 +84,7 @@ pub enum Command {
         #[arg(long, value_parser = checked_ticket)]
         ticket: Option<String>,
     },
-    /// Create, list and revoke tokens
+    /// Create, list, rotate and revoke tokens
     #[command(subcommand)]
     Token(Token),
     /// Give your word that a lost worker is dead, so that it counts as stopped
@@ -97,6 +98,8 @@ pub enum Command {
     Restore(Restore),
     /// Start a new ledger after history was lost, with a stop on everything
     Recover(Recover),
+    /// Move a ledger from its folder to etcd, with `serve` shut down
+    Migrate(Migrate),
     /// Try this host, its clock, the controllers and the token, and say what to change
     Doctor,
     /// Print a completion script for a shell
@@ -109,10 +112,51 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Data {
-    /// The store's folder [default: ~/.local/share/killcord/data]
+pub struct EtcdArgs {
+    /// Keep the ledger on this etcd cluster, which any number of controllers can share
+    #[arg(long, value_name = "URL,URL,...", value_delimiter = ',')]
+    pub etcd: Vec<String>,
+    /// What all its keys begin with
+    #[arg(long, value_name = "PREFIX", default_value = "/killcord", requires = "etcd")]
+    pub etcd_prefix: String,
+    /// The authority that signed etcd's certificates [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "etcd")]
+    pub etcd_ca: Option<PathBuf>,
+    /// A client certificate to show etcd
+    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
+    pub etcd_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    pub etcd_key: Option<PathBuf>,
+    /// The user to log in to etcd as
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
+    pub etcd_user: Option<String>,
+    /// Holds that user's password
+    #[arg(long, value_name = "FILE", requires = "etcd_user")]
+    pub etcd_password_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct StoreArgs {
+    /// The embedded store's folder [default: ~/.local/share/killcord/data]
+    #[arg(long, value_name = "DIR", conflicts_with = "etcd")]
+    pub data: Option<PathBuf>,
+    #[command(flatten)]
+    pub etcd: EtcdArgs,
+}
+
+#[derive(Args)]
+#[command(mut_arg("etcd", |etcd| etcd.required(true)))]
+pub struct Migrate {
+    /// The folder to retire [default: ~/.local/share/killcord/data]
     #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
+    #[command(flatten)]
+    pub etcd: EtcdArgs,
+}
+
+#[derive(Args)]
+pub struct MaxLease {
     /// The most that a worker's lease and grace may add up to
     #[arg(long, value_name = "D", default_value = "60s", value_parser = lease)]
     pub max_lease: Duration,
@@ -121,11 +165,19 @@ pub struct Data {
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
-    pub data: Data,
+    pub store: StoreArgs,
+    #[command(flatten)]
+    pub max_lease: MaxLease,
     /// The one port for the API and the workers
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7117")]
     pub listen: String,
-    /// Allow listening beyond loopback, although tokens then cross the network unencrypted
+    /// Serve TLS, with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Allow listening beyond loopback without TLS, although tokens then cross the network unencrypted
     #[arg(long)]
     pub insecure_plaintext: bool,
     /// How long later stops go on waiting for a lost worker
@@ -271,6 +323,16 @@ pub enum Token {
     },
     /// Show the valid tokens, without their secrets
     List,
+    /// Give a token a new secret, and print it; the old one works for a while longer
+    Rotate {
+        #[arg(value_parser = token_name)]
+        name: String,
+        /// How long the old secret stays valid; 0s ends it, and any older, at once
+        #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
+        overlap: Duration,
+    },
+    /// Replace a lost admin token, through the store itself
+    ResetAdmin(StoreArgs),
     /// End a token; its workers are held within a lease
     Revoke {
         #[arg(value_parser = token_name)]
@@ -294,7 +356,9 @@ pub struct Restore {
     /// A file from `killcord backup`
     pub file: PathBuf,
     #[command(flatten)]
-    pub data: Data,
+    pub store: StoreArgs,
+    #[command(flatten)]
+    pub max_lease: MaxLease,
     #[command(flatten)]
     pub consent: Consent,
 }

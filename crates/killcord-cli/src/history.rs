@@ -23,7 +23,8 @@ use serde_json::json;
 use crate::args::{self, Forget, Recover, Restore};
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output};
-use crate::{serve, verdict};
+use crate::storage::Storage;
+use crate::verdict;
 
 pub async fn forget(client: &Client, args: Forget, out: Output) -> Outcome {
     let typed = args.worker.trim();
@@ -109,13 +110,13 @@ pub async fn backup(client: &Client, file: &Path, out: Output) -> Outcome {
     Ok(Exit::Done)
 }
 
-pub fn restore(args: Restore, out: Output) -> Outcome {
+pub async fn restore(args: Restore, out: Output) -> Outcome {
     let bytes = std::fs::read(&args.file)
         .with_context(|| format!("cannot read {}", args.file.display()))?;
     let mut state = backup::decode(&bytes)
         .map_err(|why| anyhow!("cannot restore {}: {why}", args.file.display()))?;
-    let folder = serve::lock_folder(&args.data)?;
-    let present = folder.read().ok();
+    let storage = Storage::named(&args.store)?;
+    let present = storage.read().await;
     let last = state.ledger.records().last().expect("a ledger has a record");
     output::progress(format_args!(
         "The backup holds ledger {} through epoch {}, of {}.",
@@ -124,12 +125,11 @@ pub fn restore(args: Restore, out: Output) -> Outcome {
         last.at
     ));
 
-    let (mut also_known, mut max_lease) = (Vec::new(), args.data.max_lease);
+    let (mut also_known, mut max_lease) = (Vec::new(), args.max_lease.max_lease);
     if let Some(present) = present {
         let (ledger, epoch) = (present.ledger_id(), present.ledger.tip().epoch);
         output::progress(format_args!(
-            "{} holds ledger {ledger} through epoch {epoch}, which will be set aside.",
-            folder.path().display()
+            "The store holds ledger {ledger} through epoch {epoch}, which will be replaced."
         ));
         if present.identity.lineage.key == state.identity.lineage.key {
             max_lease = max_lease.max(Duration::from_millis(present.counters.max_lease_ms));
@@ -166,16 +166,21 @@ pub fn restore(args: Restore, out: Output) -> Outcome {
     };
     let (changes, stop) = recovery::succeed(&state, succession);
     state.apply(&Write { revision: state.revision.next(), changes });
-    folder.install(&state)?.inspect(|kept| {
-        output::progress(format_args!("the old file is kept as {}", kept.display()))
-    });
+    match storage {
+        Storage::Folder(folder) => {
+            if let Some(kept) = folder.install(&state)? {
+                output::progress(format_args!("the old file is kept as {}", kept.display()));
+            }
+        }
+        Storage::Etcd(etcd) => etcd.replace(&state).await.map_err(|why| anyhow!(why))?,
+    }
     out.result(&json!({"ledger": state.ledger_id(), "epoch": stop}), || {
         output::line(format_args!(
             "restored as ledger {}, with stop {stop} on everything",
             state.ledger_id()
         ));
     });
-    output::hint("start `killcord serve` on that folder");
+    output::hint("start `killcord serve` on that store");
     advise_after_starting_anew(stop);
     Ok(Exit::Done)
 }

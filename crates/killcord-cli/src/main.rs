@@ -8,11 +8,13 @@ mod grants;
 mod history;
 mod hold;
 mod log;
+mod offline;
 mod output;
 mod resume;
 mod run;
 mod serve;
 mod status;
+mod storage;
 mod token;
 mod verdict;
 
@@ -23,7 +25,7 @@ use killcord::internal::client::Client;
 use killcord::internal::settings::Settings;
 use killcord_proto::ledger::HoldKind;
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, Command, Token};
 use crate::exit::{Exit, Outcome};
 use crate::output::Output;
 
@@ -41,7 +43,9 @@ fn dispatch(command: Command, out: Output) -> Outcome {
     match command {
         Command::Serve(args) => serve::serve(args, out),
         Command::Run(args) => run::run(args),
-        Command::Restore(args) => history::restore(args, out),
+        Command::Restore(args) => block_on(history::restore(args, out)),
+        Command::Migrate(args) => block_on(offline::migrate(args, out)),
+        Command::Token(Token::ResetAdmin(args)) => block_on(offline::reset_admin(args, out)),
         Command::Demo => block_on(demo::demo(out)),
         Command::DemoPart(part) => demo::part::play(part),
         Command::Doctor => block_on(doctor::doctor(out)),

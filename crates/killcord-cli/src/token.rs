@@ -1,8 +1,9 @@
 //! `killcord token`.
 
 use killcord::internal::client::{Call, Client};
-use killcord_proto::api::{Recorded, TokenInfo, TokenList, TokenRequest};
+use killcord_proto::api::{Recorded, RotateRequest, TokenInfo, TokenList, TokenRequest};
 use killcord_proto::scope;
+use killcord_proto::time::millis;
 
 use crate::args::Token;
 use crate::exit::{Exit, Outcome};
@@ -20,6 +21,22 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
                 client.call(&Call::post("/v1/tokens", &request).once()).await?;
             out.result(&created, || _ = created.token.as_ref().map(output::line));
         }
+        Token::Rotate { name, overlap } => {
+            let request = RotateRequest { overlap: format!("{}ms", millis(overlap)) };
+            let rotated: TokenInfo = client
+                .call(&Call::post(&format!("/v1/tokens/{name}/rotate"), &request).once())
+                .await?;
+            out.result(&rotated, || _ = rotated.token.as_ref().map(output::line));
+            match rotated.overlap_until {
+                Some(until) => output::hint(format_args!(
+                    "the old secret works until {until}; put this one in each KILLCORD_TOKEN_FILE by then"
+                )),
+                None => output::hint(
+                    "the old secret has ended; its workers are held until they have this one",
+                ),
+            }
+        }
+        Token::ResetAdmin(_) => unreachable!("it needs no controller"),
         Token::List => {
             let list: TokenList = client.call(&Call::get("/v1/tokens", &())).await?;
             let header = ["NAME", "ROLE", "CREATED", "SCOPES"].map(String::from);

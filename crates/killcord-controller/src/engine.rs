@@ -17,7 +17,7 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use crate::linux;
-use crate::store::Store;
+use crate::store::{Followed, Store};
 
 /// Frames that a worker may leave unread before it is disconnected.
 const FRAMES_PER_CONNECTION: usize = 256;
@@ -132,10 +132,21 @@ impl Engine {
     }
 
     pub async fn follow_store(self: &Arc<Self>) {
-        loop {
-            let write = self.store.follow().await;
-            self.tell(|controller, now| controller.followed(&write, now));
-        }
+        let follow = async {
+            loop {
+                match self.store.follow().await {
+                    Followed::Write(write) => {
+                        self.tell(|controller, now| controller.followed(&write, now))
+                    }
+                    Followed::Whole { state, rolled_back } => self.drive(|running, now| {
+                        running.controller.reload(*state, rolled_back, now);
+                        running.verdicts.clear();
+                        self.appended.send_replace(());
+                    }),
+                }
+            }
+        };
+        tokio::join!(self.store.maintain(), follow);
     }
 
     pub fn connect(
@@ -184,7 +195,7 @@ impl Engine {
 
     /// Brings the state up to date, or says why it could not.
     pub async fn refresh(self: &Arc<Self>) -> Result<(), Problem> {
-        self.ask(STORE_PATIENCE / 2, |controller, id, _| controller.refresh(id)).await.map(drop)
+        self.ask(STORE_PATIENCE, |controller, id, _| controller.refresh(id)).await.map(drop)
     }
 
     /// For what costs little whatever the fleet's size.

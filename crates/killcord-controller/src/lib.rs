@@ -7,6 +7,7 @@ mod engine;
 mod http;
 mod linux;
 pub mod store;
+mod tls;
 
 use std::sync::Arc;
 
@@ -15,15 +16,21 @@ use killcord_proto::state::State;
 use tokio::net::TcpListener;
 
 pub use crate::http::listen;
+pub use crate::tls::Tls;
 
 /// Serves until the future is dropped. There is nothing to shut down: a controller may end at any
 /// instant.
 pub async fn serve(
     listener: TcpListener,
+    tls: Option<Tls>,
     store: Arc<dyn store::Store>,
     state: State,
     config: Config,
 ) {
     let engine = engine::Engine::new(store, state, config);
-    tokio::join!(engine.keep_time(), engine.follow_store(), http::accept(listener, engine.clone()));
+    tokio::join!(
+        engine.keep_time(),
+        engine.follow_store(),
+        http::accept(listener, tls, engine.clone())
+    );
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -116,16 +117,63 @@ pub struct Token {
     pub secret_hash: Digest,
     pub created_at: WallTime,
     pub revoked: bool,
+    /// Secrets from before a rotation that are still valid.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub old_secrets: Vec<OldSecret>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct OldSecret {
+    pub hash: Digest,
+    pub until: WallTime,
 }
 
 impl Token {
+    pub fn new(
+        id: Epoch,
+        name: &str,
+        role: Role,
+        scopes: Vec<Scope>,
+        secret_hash: Digest,
+        created_at: WallTime,
+    ) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            role,
+            scopes,
+            secret_hash,
+            created_at,
+            revoked: false,
+            old_secrets: Vec::new(),
+        }
+    }
+
+    /// With no overlap, every earlier secret ends at once.
+    pub fn rotated(&self, secret_hash: Digest, overlap: Duration, now: WallTime) -> Self {
+        let present = OldSecret { hash: self.secret_hash, until: now.after(overlap) };
+        let old_secrets = self
+            .old_secrets
+            .iter()
+            .copied()
+            .chain([present])
+            .filter(|_| !overlap.is_zero())
+            .collect();
+        Self { secret_hash, old_secrets, ..self.clone() }
+    }
+
+    fn hashes(&self) -> impl Iterator<Item = Digest> {
+        self.old_secrets.iter().map(|old| old.hash).chain([self.secret_hash])
+    }
+
     pub fn reaches(&self, scope: &Scope) -> bool {
         self.scopes.is_empty() || self.scopes.iter().any(|own| own.covers(scope))
     }
 
     pub fn info(&self) -> TokenInfo {
         let Self { name, role, scopes, created_at, .. } = self.clone();
-        TokenInfo { name, role, scopes, created_at, token: None }
+        let overlap_until = self.old_secrets.iter().map(|old| old.until).max();
+        TokenInfo { name, role, scopes, created_at, overlap_until, token: None }
     }
 
     pub fn is_unlimited_admin(&self) -> bool {
@@ -142,7 +190,12 @@ pub struct Tokens {
 
 impl Tokens {
     pub(crate) fn put(&mut self, token: Token) {
-        self.by_hash.insert(token.secret_hash, token.id);
+        self.by_id
+            .get(&token.id)
+            .into_iter()
+            .flat_map(Token::hashes)
+            .for_each(|hash| _ = self.by_hash.remove(&hash));
+        self.by_hash.extend(token.hashes().map(|hash| (hash, token.id)));
         if !token.revoked {
             self.valid_by_name.insert(token.name.clone(), token.id);
         } else if self.valid_by_name.get(&token.name) == Some(&token.id) {

@@ -288,13 +288,23 @@ pub struct TokenRequest {
     pub scopes: Vec<String>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RotateRequest {
+    /// How long the present secret stays valid.
+    pub overlap: String,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TokenInfo {
     pub name: Arc<str>,
     pub role: Role,
     pub scopes: Vec<Scope>,
     pub created_at: WallTime,
-    /// The secret. Present once, when the token is created.
+    /// When the last of its earlier secrets ends, while one is still valid.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overlap_until: Option<WallTime>,
+    /// The secret. Present once, when the token is created or rotated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +16,7 @@ use crate::limits;
 use crate::roster::Spec;
 use crate::scope::{self, Scope};
 use crate::text::{self, Plain};
-use crate::time::WallTime;
+use crate::time::{WallTime, brief};
 use crate::wire::{Hold, Notice};
 
 /// The two records that hold work back.
@@ -56,6 +57,10 @@ pub enum Event {
         name: String,
         role: Role,
         scopes: Vec<Scope>,
+    },
+    TokenRotated {
+        name: String,
+        overlap_ms: u64,
     },
     TokenRevoked {
         name: String,
@@ -158,6 +163,10 @@ impl Record {
             Event::TokenCreated { name, role, scopes } => {
                 format!("create token {name} ({role} on {})", scope::list(scopes))
             }
+            Event::TokenRotated { name, overlap_ms } => format!(
+                "rotate token {name}, with an overlap of {}",
+                brief(Duration::from_millis(*overlap_ms))
+            ),
             Event::TokenRevoked { name } => format!("revoke token {name}"),
             Event::Forget { workers, .. } => format!("forget {}", text::some_of(workers.iter())),
             Event::Recover { retired, ledger } => {

@@ -28,6 +28,7 @@ pub const GUARDS_PER_TREE: usize = 1000;
 
 pub const DEFAULT_ENTRIES_PER_TOKEN: usize = 20_000;
 pub const TOKENS: usize = 100_000;
+pub const OLD_SECRETS_PER_TOKEN: usize = 8;
 pub const REMEMBERED_GOODBYES: usize = 200_000;
 /// Counted apart for stops and for other commands, so that the others cannot crowd out a stop.
 pub const QUEUED_COMMANDS: usize = 10_000;

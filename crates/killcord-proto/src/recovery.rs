@@ -1,4 +1,4 @@
-//! Starting a ledger: the first one, and a successor after lost history.
+//! Starting a ledger, its successor after lost history, and an admin token after a lost one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,18 +33,38 @@ pub fn genesis(
     let (epoch, role) = (Epoch(1), Role::Admin);
     let event = Event::TokenCreated { name: FIRST_ADMIN.into(), role, scopes: vec![] };
     let record = Record::new(epoch, Digest::ZERO, at, event, Author::controller("a new ledger"));
-    let token = Token {
-        id: epoch,
-        name: FIRST_ADMIN.into(),
-        role,
-        scopes: vec![],
-        secret_hash: admin_secret_hash,
-        created_at: at,
-        revoked: false,
-    };
+    let token = Token::new(epoch, FIRST_ADMIN, role, vec![], admin_secret_hash, at);
     let rows =
         vec![identity(key, ledger, vec![]), Row::Record(record.into()), Row::Token(token.into())];
     Snapshot { revision: Revision(1), rows }
+}
+
+/// Gives the first admin a new secret and ends its old ones, or makes another admin if that one is
+/// gone. Returns the token's name, and the changes.
+pub fn replace_admin(
+    state: &State,
+    secret_hash: Digest,
+    author: Author,
+    at: WallTime,
+) -> (Arc<str>, Vec<Change>) {
+    let (tip, first) = (state.ledger.tip(), state.tokens.valid_named(FIRST_ADMIN));
+    let (token, event) = match first.filter(|token| token.is_unlimited_admin()) {
+        Some(lost) => (
+            lost.rotated(secret_hash, Duration::ZERO, at),
+            Event::TokenRotated { name: FIRST_ADMIN.into(), overlap_ms: 0 },
+        ),
+        None => {
+            let name =
+                first.map_or(FIRST_ADMIN.into(), |_| format!("{FIRST_ADMIN}-{secret_hash:?}"));
+            let token = Token::new(tip.epoch.next(), &name, Role::Admin, vec![], secret_hash, at);
+            (token, Event::TokenCreated { name, role: Role::Admin, scopes: vec![] })
+        }
+    };
+    let record = Record::new(tip.epoch.next(), tip.hash, at, event, author);
+    (
+        token.name.clone(),
+        [Row::Record(record.into()), Row::Token(token.into())].map(Change::Put).into(),
+    )
 }
 
 #[derive(Clone, Debug)]

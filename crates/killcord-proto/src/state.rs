@@ -160,7 +160,7 @@ impl State {
     pub fn halted(&self) -> Option<Problem> {
         let (head, own) = (self.halt.as_ref()?, self.ledger.tip().epoch);
         Some(Code::Halted.because(format!(
-            "history was lost: a worker has seen epoch {} of ledger {}, which this store (at epoch {own}) lacks. \
+            "history was lost: this store, at epoch {own}, lacks writes that were seen at epoch {} of ledger {}. \
              The whole fleet is held until an admin runs `killcord recover`",
             head.epoch, head.ledger
         )))

@@ -57,7 +57,8 @@ pub fn wait_out(span: Duration) -> Duration {
     span + span / 4
 }
 
-/// Milliseconds since 1970, written as RFC 3339. For the audit log only.
+/// Milliseconds since 1970, written as RFC 3339. For the audit log, and to state when a
+/// rotated secret ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WallTime(u64);
 
@@ -73,6 +74,10 @@ impl WallTime {
 
     pub fn before(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(millis(span)))
+    }
+
+    pub fn after(self, span: Duration) -> Self {
+        Self::from_unix(Duration::from_millis(self.0).saturating_add(span))
     }
 }
 

@@ -193,7 +193,8 @@ async fn dial(settings: &Settings, address: &Address) -> Result<Socket, String> 
     let mut request = url.into_client_request().map_err(|error| error.to_string())?;
     let secret = settings.credential.secret(address).map_err(|error| error.to_string())?;
     request.headers_mut().insert(http::header::AUTHORIZATION, secret.header());
-    let transport = address.connect().await.map_err(|error| error.to_string())?;
+    let transport =
+        address.connect(settings.tls.as_ref()).await.map_err(|error| error.to_string())?;
     let config = WebSocketConfig::default()
         .read_buffer_size(2048)
         .max_message_size(Some(limits::CONTROLLER_FRAME_BYTES))

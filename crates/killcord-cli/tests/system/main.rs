@@ -5,6 +5,8 @@
 mod access;
 mod containment;
 mod demo;
+mod deployment;
+mod etcd;
 mod guard;
 mod history;
 mod input;
@@ -12,6 +14,7 @@ mod leases;
 mod limits;
 mod nesting;
 mod stopping;
+mod stores;
 mod supervising;
 mod support;
 mod terminal;

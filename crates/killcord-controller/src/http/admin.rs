@@ -7,11 +7,13 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use killcord_proto::access::token_name;
 use killcord_proto::api::{
-    Code, ForgetRequest, Introduction, Recorded, RecoverRequest, TokenInfo, TokenList, TokenRequest,
+    Code, ForgetRequest, Introduction, Recorded, RecoverRequest, RotateRequest, TokenInfo,
+    TokenList, TokenRequest,
 };
 use killcord_proto::controller::Command;
 use killcord_proto::ids::{Digest, LedgerId};
 use killcord_proto::scope;
+use killcord_proto::time::parse_duration;
 
 use super::extract::{Body, Failure, Known, invalid};
 
@@ -44,21 +46,46 @@ pub(super) async fn create_token(
     caller: Known,
     Body(request): Body<TokenRequest>,
 ) -> Result<(StatusCode, Json<TokenInfo>), Failure> {
-    let secret = format!("kc_{}", random_hex::<32>());
+    let secret = new_secret();
     let command = Command::CreateToken {
         name: token_name(&request.name).map_err(invalid)?,
         role: request.role.parse().map_err(invalid)?,
         scopes: scope::parse_list(&request.scopes).map_err(invalid)?,
         secret_hash: Digest::of(&secret),
     };
-    let id = caller.record(command, None).await?;
-    let info = caller
-        .engine
-        .peek(|controller, _| controller.state().tokens.get(id).map(|token| token.info()));
-    Ok((
-        StatusCode::CREATED,
-        Json(TokenInfo { token: Some(secret), ..info.expect("tokens are never deleted") }),
-    ))
+    Ok((StatusCode::CREATED, reveal(&caller, command, secret).await?))
+}
+
+pub(super) async fn rotate_token(
+    caller: Known,
+    name: Result<Path<String>, PathRejection>,
+    Body(request): Body<RotateRequest>,
+) -> Result<Json<TokenInfo>, Failure> {
+    let (name, secret) = (token_name(&name.map_err(invalid)?).map_err(invalid)?, new_secret());
+    let overlap = parse_duration(&request.overlap).map_err(invalid)?;
+    reveal(
+        &caller,
+        Command::RotateToken { name, secret_hash: Digest::of(&secret), overlap },
+        secret,
+    )
+    .await
+}
+
+fn new_secret() -> String {
+    format!("kc_{}", random_hex::<32>())
+}
+
+/// Runs the command that stores the secret's hash, and shows the secret this once.
+async fn reveal(
+    caller: &Known,
+    command: Command,
+    secret: String,
+) -> Result<Json<TokenInfo>, Failure> {
+    caller.record(command, None).await?;
+    let info = caller.engine.peek(|controller, _| {
+        controller.state().caller(Digest::of(&secret)).map(|own| own.token.info())
+    })?;
+    Ok(Json(TokenInfo { token: Some(secret), ..info }))
 }
 
 pub(super) async fn revoke_token(

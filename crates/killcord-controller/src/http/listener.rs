@@ -11,11 +11,12 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
 use crate::engine::Engine;
-use crate::linux;
+use crate::{Tls, linux};
 
 const MOST_STRANGERS: u64 = 4096;
 const HEADER_PATIENCE: Duration = Duration::from_secs(10);
@@ -42,7 +43,7 @@ impl Stranger {
     }
 }
 
-pub(crate) async fn accept(listener: TcpListener, engine: Arc<Engine>) {
+pub(crate) async fn accept(listener: TcpListener, tls: Option<Tls>, engine: Arc<Engine>) {
     // Strangers get at most a quarter of the files, so that workers and stops always have some.
     let most_strangers = MOST_STRANGERS.min(linux::raise_file_limit() / 4) as usize;
     let routes = TowerToHyperService::new(super::router(engine));
@@ -66,23 +67,38 @@ pub(crate) async fn accept(listener: TcpListener, engine: Arc<Engine>) {
         }
         drop(strangers);
 
-        let (stranger, routes) = (Stranger { number, all: all.clone() }, routes.clone());
+        let (stranger, routes, tls) =
+            (Stranger { number, all: all.clone() }, routes.clone(), tls.clone());
         tokio::spawn(async move {
-            let service = service_fn(|mut request: hyper::Request<_>| {
-                request.extensions_mut().insert(stranger.clone());
-                routes.call(request)
-            });
-            let serving = http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(HEADER_PATIENCE)
-                .max_buf_size(HEADER_BYTES)
-                .serve_connection(TokioIo::new(stream), service)
-                .with_upgrades();
+            let serving = async {
+                let Some(Tls(acceptor)) = tls else {
+                    return converse(stream, &routes, &stranger).await;
+                };
+                if let Ok(Ok(stream)) =
+                    tokio::time::timeout(HEADER_PATIENCE, acceptor.accept(stream)).await
+                {
+                    converse(stream, &routes, &stranger).await;
+                }
+            };
             tokio::select! {
-                _ = serving => {}
+                () = serving => {}
                 Ok(()) = evicted => {}
             }
             stranger.leave();
         });
     }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    routes: &TowerToHyperService<axum::Router>,
+    stranger: &Stranger,
+) {
+    let service = service_fn(|mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(stranger.clone());
+        routes.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_buf_size(HEADER_BYTES);
+    _ = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
 }

@@ -7,6 +7,7 @@ mod operate;
 mod stream;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
@@ -36,6 +37,7 @@ fn router(engine: Arc<Engine>) -> Router {
         .route("/v1/checks", post(operate::check))
         .route("/v1/tokens", get(admin::tokens).post(admin::create_token))
         .route("/v1/tokens/{name}", delete(admin::revoke_token))
+        .route("/v1/tokens/{name}/rotate", post(admin::rotate_token))
         .route("/v1/whoami", get(admin::whoami))
         .route("/v1/forget", post(admin::forget))
         .route("/v1/recover", post(admin::recover))
@@ -53,7 +55,9 @@ fn router(engine: Arc<Engine>) -> Router {
 
 /// Needs no token, so it leaves the details to `status`.
 async fn ready(State(engine): State<Arc<Engine>>) -> (StatusCode, &'static str) {
-    let stale = engine.refresh().await.err();
+    // A probe would rather hear "not ready" than wait out an election.
+    let refreshed = tokio::time::timeout(Duration::from_secs(2), engine.refresh()).await;
+    let stale = refreshed.unwrap_or_else(|elapsed| Err(Code::Unavailable.because(elapsed))).err();
     match engine.peek(|controller, _| controller.trouble()).or(stale) {
         None => (StatusCode::OK, "ready\n"),
         Some(_) => {

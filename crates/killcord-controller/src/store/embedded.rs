@@ -9,8 +9,8 @@ use killcord_proto::store::{Write, Written};
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::spawn_blocking;
 
-use super::Store;
 use super::disk::{Disk, DiskError};
+use super::{Followed, Store};
 
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(200);
 
@@ -127,9 +127,11 @@ impl Store for Embedded {
         })
     }
 
-    fn follow(&self) -> BoxFuture<'_, Arc<Write>> {
+    fn follow(&self) -> BoxFuture<'_, Followed> {
         Box::pin(async {
-            self.landed.lock().await.recv().await.expect("the store holds the sender")
+            Followed::Write(
+                self.landed.lock().await.recv().await.expect("the store holds the sender"),
+            )
         })
     }
 }

@@ -16,6 +16,8 @@ use crate::linux;
 const LEDGER: &str = "ledger.redb";
 /// Says that the folder has held a ledger, so that a missing one is not taken for a first start.
 const MARKER: &str = "ledger-id";
+/// Names the place on etcd that the ledger has moved to.
+const MOVED_TO: &str = "moved-to";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
@@ -60,6 +62,24 @@ impl Folder {
         [LEDGER, MARKER].iter().all(|name| matches!(self.path.join(name).try_exists(), Ok(false)))
     }
 
+    pub fn moved_to(&self) -> Result<Option<String>, FolderError> {
+        match fs::read_to_string(self.path.join(MOVED_TO)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => {
+                read.map(|place| Some(place.trim().into())).map_err(|error| self.unusable(error))
+            }
+        }
+    }
+
+    pub fn retire(&self, moved_to: &str) -> Result<(), FolderError> {
+        write_private(&self.path.join(MOVED_TO), format!("{moved_to}\n").as_bytes())
+            .map_err(|error| self.unusable(error))
+    }
+
+    fn unusable(&self, cause: impl ToString) -> FolderError {
+        FolderError::Unusable { path: self.path.clone(), cause: cause.to_string() }
+    }
+
     /// Puts a whole ledger in place, or none. Returns where the one that it replaces has gone.
     pub fn install(&self, state: &State) -> Result<Option<PathBuf>, FolderError> {
         let (ledger, draft) = (self.path.join(LEDGER), self.path.join("ledger.new"));
@@ -76,10 +96,7 @@ impl Folder {
             write_private(&self.path.join(MARKER), format!("{}\n", state.ledger_id()).as_bytes())?;
             Ok(kept)
         };
-        install().map_err(|error| FolderError::Unusable {
-            path: self.path.clone(),
-            cause: error.to_string(),
-        })
+        install().map_err(|error| self.unusable(error))
     }
 
     pub fn read(&self) -> Result<State, FolderError> {
@@ -108,7 +125,7 @@ impl Folder {
             std::panic::catch_unwind(load).unwrap_or_else(|_| Err("the file is damaged".into()));
         loaded.map_err(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
             Some(io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem) => {
-                FolderError::Unusable { path: self.path.clone(), cause: error.to_string() }
+                self.unusable(error)
             }
             _ => FolderError::Damaged { path: self.path.join(LEDGER), cause: error.to_string() },
         })

@@ -2,16 +2,27 @@
 
 mod disk;
 mod embedded;
+pub mod etcd;
 mod folder;
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use killcord_proto::ids::Revision;
+use killcord_proto::state::State;
 use killcord_proto::store::{Write, Written};
 
 pub use self::embedded::Embedded;
 pub use self::folder::{Folder, FolderError, write_private};
+
+pub enum Followed {
+    Write(Arc<Write>),
+    /// In place of writes that are no longer there to be read, or that the store has lost.
+    Whole {
+        state: Box<State>,
+        rolled_back: bool,
+    },
+}
 
 pub trait Store: Send + Sync {
     /// Makes the write durable, if the store is at the revision just before it.
@@ -23,7 +34,12 @@ pub trait Store: Send + Sync {
 
     /// The next committed write. Together with those that `write` reported as committed, these
     /// leave no revision out and are in order. It may repeat one.
-    fn follow(&self) -> BoxFuture<'_, Arc<Write>>;
+    fn follow(&self) -> BoxFuture<'_, Followed>;
+
+    /// Background work, polled for as long as the store is in use.
+    fn maintain(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::pending())
+    }
 }
 
 #[cfg(test)]

@@ -65,6 +65,12 @@ impl<T> Barriers<T> {
         self.passed.extend(served.into_iter().map(|waiter| (seen, waiter)));
     }
 
+    /// Removes every waiter. Barriers under way then serve nobody.
+    pub fn abandon(&mut self) -> Vec<T> {
+        let passed = self.passed.drain(..).map(|(_, waiter)| waiter);
+        passed.chain(self.waiting.drain(..).map(|(_, waiter)| waiter)).collect()
+    }
+
     pub fn release(&mut self, state: Revision) -> Option<T> {
         self.passed.pop_front_if(|(seen, _)| *seen <= state).map(|(_, waiter)| waiter)
     }

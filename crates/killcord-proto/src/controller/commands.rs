@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Config;
 use super::draft::Draft;
-use crate::access::{Caller, Permission, Role, Token};
+use crate::access::{Caller, Permission, Role, Token, Tokens};
 use crate::api::{Code, Problem, Resumed};
 use crate::ids::{Digest, Epoch, LedgerId, Serial};
 use crate::ledger::{Author, Event, HoldKind};
@@ -14,6 +15,7 @@ use crate::roster::Presence;
 use crate::scope::Scope;
 use crate::store::{Change, Row};
 use crate::tally::Tally;
+use crate::time::millis;
 use crate::{limits, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +23,7 @@ pub enum Command {
     Hold { kind: HoldKind, scope: Scope, id: Arc<str>, now: bool },
     Resume { epochs: Vec<Epoch> },
     CreateToken { name: String, role: Role, scopes: Vec<Scope>, secret_hash: Digest },
+    RotateToken { name: String, secret_hash: Digest, overlap: Duration },
     RevokeToken { name: String },
     Forget { serials: Vec<Serial> },
     Recover { retire: LedgerId, successor: LedgerId, force: bool },
@@ -82,6 +85,9 @@ pub(super) fn decide(
         Command::Resume { epochs } => resume(draft, caller, epochs, author),
         Command::CreateToken { name, role, scopes, secret_hash } => {
             create_token(draft, caller, name, *role, scopes, *secret_hash, author)
+        }
+        Command::RotateToken { name, secret_hash, overlap } => {
+            rotate_token(draft, caller, name, *secret_hash, *overlap, author)
         }
         Command::RevokeToken { name } => revoke_token(draft, caller, name, author),
         Command::Forget { serials } => forget(draft, caller, serials, author),
@@ -215,11 +221,41 @@ fn create_token(
     let scopes = scopes.to_vec();
     let id = draft
         .record(Event::TokenCreated { name: name.into(), role, scopes: scopes.clone() }, author);
-    let created_at = draft.now.wall;
-    let token =
-        Token { id, name: name.into(), role, scopes, secret_hash, created_at, revoked: false };
+    let token = Token::new(id, name, role, scopes, secret_hash, draft.now.wall);
     draft.change(Change::Put(Row::Token(token.into())));
     Ok(Decision::Drafted(Outcome::Recorded(id)))
+}
+
+/// The valid token with this name, if the caller may manage it.
+fn managed<'a>(tokens: &'a Tokens, caller: Caller, name: &str) -> Result<&'a Token, Problem> {
+    caller.require(Permission::Administer)?;
+    let token = tokens.valid_named(name).ok_or_else(|| {
+        Code::NotFound
+            .because(format!("no valid token is named `{name}`; `killcord token list` shows them"))
+    })?;
+    require_admin_of(caller, &token.scopes).map(|()| token)
+}
+
+fn rotate_token(
+    draft: &mut Draft,
+    caller: Caller,
+    name: &str,
+    secret_hash: Digest,
+    overlap: Duration,
+    author: Author,
+) -> Result<Decision, Problem> {
+    let token =
+        managed(&draft.state.tokens, caller, name)?.rotated(secret_hash, overlap, draft.now.wall);
+    if token.old_secrets.len() > limits::OLD_SECRETS_PER_TOKEN {
+        let most = limits::OLD_SECRETS_PER_TOKEN;
+        return Err(Code::Limit.because(format!(
+            "`{name}` has {most} old secrets, which is the limit; `--overlap 0s` ends them"
+        )));
+    }
+    let epoch = draft
+        .record(Event::TokenRotated { name: name.into(), overlap_ms: millis(overlap) }, author);
+    draft.change(Change::Put(Row::Token(token.into())));
+    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
 }
 
 fn revoke_token(
@@ -229,12 +265,7 @@ fn revoke_token(
     author: Author,
 ) -> Result<Decision, Problem> {
     let tokens = &draft.state.tokens;
-    caller.require(Permission::Administer)?;
-    let token = tokens.valid_named(name).ok_or_else(|| {
-        Code::NotFound
-            .because(format!("no valid token is named `{name}`; `killcord token list` shows them"))
-    })?;
-    require_admin_of(caller, &token.scopes)?;
+    let token = managed(tokens, caller, name)?;
     if !tokens.valid().any(|other| other.is_unlimited_admin() && other.id != token.id) {
         let why = format!(
             "`{name}` is the last admin token that has no scope limit; create another first"

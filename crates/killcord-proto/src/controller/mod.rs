@@ -12,6 +12,7 @@ mod draft;
 mod judge;
 mod nearest;
 mod queries;
+mod rotation;
 mod sessions;
 mod writing;
 
@@ -24,6 +25,7 @@ pub use self::barriers::BarrierId;
 use self::barriers::Barriers;
 pub use self::commands::{Command, Outcome, Request};
 use self::judge::Judge;
+use self::rotation::Overlaps;
 pub use self::sessions::ConnectionId;
 use self::sessions::{Errand, Session};
 use self::writing::{Queued, Writer};
@@ -92,6 +94,7 @@ pub struct Controller {
     writer: Writer,
     judge: Judge,
     attendance: Attendance,
+    overlaps: Overlaps,
     sessions: BTreeMap<ConnectionId, Session>,
     followers: BTreeMap<Serial, ConnectionId>,
     silence_at: BootTime,
@@ -115,7 +118,10 @@ impl Controller {
             .goodbyes
             .iter()
             .for_each(|&id| attendance.goodbye_stored(id, config.max_lease, now.boot));
+        let mut overlaps = Overlaps::default();
+        state.tokens.all().for_each(|token| overlaps.stored(token, now));
         Self {
+            overlaps,
             config,
             state,
             signed: None,
@@ -148,9 +154,9 @@ impl Controller {
 
     /// An unsaved stop still holds the fleet, and so does an unsaved halt.
     fn unsaved(&self) -> Option<Problem> {
-        let halt = self
-            .unsaved_halt
-            .map(|_| Code::Halted.because("a worker has seen records that the store lacks"));
+        let halt = self.unsaved_halt.map(|_| {
+            Code::Halted.because("history was lost: the store lacks writes that have been seen")
+        });
         let stop = || {
             Code::Unavailable.because("a stop could not be saved, so no lease is given until it is")
         };
@@ -164,16 +170,37 @@ impl Controller {
             Err(cause) => {
                 let problem =
                     Code::Unavailable.because(format!("the store is unavailable: {cause}"));
-                for waiter in self.barriers.ended(barrier) {
-                    match waiter {
-                        Waiter::Errand(errand) => self.give_up(errand, problem.clone()),
-                        Waiter::Command(queued) => self.respond(queued.id, Err(problem.clone())),
-                        Waiter::Reader(id) => self.respond(Some(id), Err(problem.clone())),
-                    }
-                }
+                self.barriers
+                    .ended(barrier)
+                    .into_iter()
+                    .for_each(|waiter| self.turn_away(waiter, &problem));
             }
         }
         self.release(now.boot);
+    }
+
+    fn turn_away(&mut self, waiter: Waiter, problem: &Problem) {
+        match waiter {
+            Waiter::Errand(errand) => self.give_up(errand, problem.clone()),
+            Waiter::Command(queued) => self.respond(queued.id, Err(problem.clone())),
+            Waiter::Reader(id) => self.respond(Some(id), Err(problem.clone())),
+        }
+    }
+
+    /// Starts over from `state`, as after a restart, but keeps the stops that it has yet to save.
+    /// `rolled_back` is whether the store is known to have lost writes that this controller saw.
+    pub fn reload(&mut self, state: State, rolled_back: bool, now: Now) {
+        let problem = Code::Unavailable.because("the controller has reloaded its state");
+        self.barriers.abandon().into_iter().for_each(|waiter| self.turn_away(waiter, &problem));
+        self.outputs.extend(self.sessions.keys().copied().map(Output::Close));
+        let head = self.head();
+        let retired = state.identity.lineage.retired.contains(&head.ledger);
+        let lost =
+            !retired && state.halt.is_none() && (rolled_back || !state.ledger.contains(head.tip()));
+        let old = std::mem::replace(self, Self::new(self.config.clone(), state, now));
+        (self.barriers, self.writer, self.outputs) =
+            (old.barriers, old.writer.after_reload(), old.outputs);
+        self.unsaved_halt = lost.then_some(head);
     }
 
     fn release(&mut self, now: BootTime) {
@@ -196,7 +223,7 @@ impl Controller {
             return;
         }
         self.state.apply(write);
-        let now = now.boot;
+        let Now { boot: now, wall } = now;
         let begun_here = self.writer.began(write.revision);
         let mut records = Vec::new();
         for change in &write.changes {
@@ -215,9 +242,13 @@ impl Controller {
                 Change::Put(Row::Goodbye(id)) => {
                     self.attendance.goodbye_stored(*id, self.config.max_lease, now)
                 }
-                Change::Put(Row::Token(token)) if token.revoked => {
-                    let entries =
-                        self.state.roster.entries().filter(|entry| entry.token == token.id);
+                Change::Put(Row::Token(token)) => {
+                    self.overlaps.stored(token, Now { boot: now, wall });
+                    let entries = self
+                        .state
+                        .roster
+                        .entries()
+                        .filter(|entry| token.revoked && entry.token == token.id);
                     entries.for_each(|entry| self.attendance.close_at(entry, now));
                 }
                 Change::Put(Row::Identity(_)) => self.followers.clear(),

@@ -246,7 +246,7 @@ impl Controller {
     }
 
     /// Signed once for each epoch, and only if somebody is told of it.
-    fn head(&mut self) -> Head {
+    pub(super) fn head(&mut self) -> Head {
         let (state, tip) = (&self.state, self.state.ledger.tip());
         self.signed.take_if(|head| head.tip() != tip);
         *self

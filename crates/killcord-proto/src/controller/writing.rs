@@ -40,6 +40,8 @@ impl Queued {
 struct InFlight {
     write: Arc<Write>,
     commands: Vec<(Queued, Outcome)>,
+    /// It was decided from a state that has since been replaced, so its outcome proves nothing.
+    outdated: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -62,6 +64,11 @@ impl Writer {
     /// When this controller last tried to make that revision.
     pub fn began(&self, revision: Revision) -> Option<BootTime> {
         self.last_begun.filter(|(tried, _)| *tried == revision).map(|(_, at)| at)
+    }
+
+    pub fn after_reload(self) -> Self {
+        let in_flight = self.in_flight.map(|in_flight| InFlight { outdated: true, ..in_flight });
+        Self { in_flight, last_begun: None, not_before_revision: Revision(0), ..self }
     }
 
     pub fn retry_fresh(&mut self, queued: Queued) {
@@ -110,7 +117,7 @@ impl Controller {
             && self.unsaved_halt.is_none()
             && self.state.counters.max_lease_ms >= millis(self.config.max_lease);
         let due = if idle {
-            self.judge.write_at().min(self.attendance.sweep_at())
+            self.judge.write_at().min(self.attendance.sweep_at()).min(self.overlaps.end_at())
         } else {
             BootTime::default()
         };
@@ -168,21 +175,27 @@ impl Controller {
                 sessions::draft_errand(&mut draft, errand, &self.config);
             }
             self.attendance.draft(&mut draft, &self.config);
+            self.overlaps.draft(&mut draft);
         }
         self.judge.stamp(&mut draft);
         let changes = draft.finish();
         if !changes.is_empty() {
             let write = Arc::new(Write { revision: self.state.revision.next(), changes });
             writer.last_begun = Some((write.revision, now.boot));
-            writer.in_flight = Some(InFlight { write: write.clone(), commands });
+            writer.in_flight = Some(InFlight { write: write.clone(), commands, outdated: false });
             self.outputs.push_back(Output::Write(write));
         }
     }
 
     /// Only from here does anybody hear of what the write holds.
     pub fn written(&mut self, outcome: Written, now: Now) {
-        let InFlight { write, commands } =
+        let InFlight { write, commands, outdated } =
             self.writer.in_flight.take().expect("a write is in flight");
+        let outcome = if outdated {
+            Written::Unknown("the controller reloaded its state meanwhile".into())
+        } else {
+            outcome
+        };
         match outcome {
             Written::Committed => {
                 commands.iter().for_each(|(queued, _)| self.writer.done_with(queued));

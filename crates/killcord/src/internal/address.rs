@@ -4,15 +4,22 @@ use std::net::IpAddr;
 use std::{fmt, io};
 
 use http::Uri;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
 
 pub const DEFAULT_PORT: u16 = 7117;
 const MOST_ADDRESSES: usize = 64;
 
-pub type Transport = TcpStream;
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub type Transport = Box<dyn Stream>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
+    pub(crate) secure: bool,
     host: String,
     port: u16,
     /// For a controller behind a proxy that serves it under a path.
@@ -41,10 +48,11 @@ impl Address {
         let bad = |why: &str| {
             format!("{typed:?} is not a URL such as http://127.0.0.1:{DEFAULT_PORT}: {why}")
         };
-        let (rest, default_port) = match typed.split_once("://") {
-            None => (typed, DEFAULT_PORT),
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, 80),
-            Some(_) => return Err(bad("the scheme must be http")),
+        let (rest, default_port, secure) = match typed.split_once("://") {
+            None => (typed, DEFAULT_PORT, false),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, 80, false),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (rest, 443, true),
+            Some(_) => return Err(bad("the scheme must be http or https")),
         };
         let uri =
             format!("http://{rest}").parse::<Uri>().map_err(|error| bad(&error.to_string()))?;
@@ -59,6 +67,7 @@ impl Address {
             port => port.unwrap_or(default_port),
         };
         Ok(Self {
+            secure,
             host: authority.host().to_ascii_lowercase(),
             port,
             prefix: uri.path().trim_end_matches('/').into(),
@@ -84,16 +93,31 @@ impl Address {
         local.then_some(self.port)
     }
 
-    pub async fn connect(&self) -> io::Result<Transport> {
+    /// `tls` is there whenever some address is secure.
+    pub(crate) async fn connect(&self, tls: Option<&TlsConnector>) -> io::Result<Transport> {
         let stream = TcpStream::connect((self.bare_host(), self.port)).await?;
         stream.set_nodelay(true)?;
-        Ok(stream)
+        if !self.secure {
+            return Ok(Box::new(stream));
+        }
+        let name = ServerName::try_from(self.bare_host().to_owned()).map_err(io::Error::other)?;
+        let secured = tls.ok_or(io::ErrorKind::Unsupported)?.connect(name, stream).await;
+        let explain = |error: io::Error| {
+            io::Error::other(format!("TLS failed: {error}; a private CA goes in KILLCORD_CA_FILE"))
+        };
+        Ok(Box::new(secured.map_err(explain)?))
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "http://{}{}", self.authority(), self.prefix)
+        write!(
+            f,
+            "http{}://{}{}",
+            if self.secure { "s" } else { "" },
+            self.authority(),
+            self.prefix
+        )
     }
 }
 

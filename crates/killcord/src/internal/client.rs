@@ -99,7 +99,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, preferred: AtomicUsize::new(0) }
+        let [any] = super::random();
+        Self { preferred: AtomicUsize::new(usize::from(any) % settings.addresses.len()), settings }
     }
 
     pub fn address(&self) -> &Address {
@@ -146,7 +147,10 @@ impl Client {
         let exchange = async {
             // Connecting comes first: with no controller there is no saved token either, and the
             // missing controller is the thing to report.
-            let transport = address.connect().await.map_err(|error| unreachable(&error))?;
+            let transport = address
+                .connect(self.settings.tls.as_ref())
+                .await
+                .map_err(|error| unreachable(&error))?;
             let request = Request::builder()
                 .method(&call.method)
                 .uri(address.path(&call.route))
@@ -162,7 +166,12 @@ impl Client {
                 let (head, body) = sender
                     .send_request(request)
                     .await
-                    .map_err(|error| unreachable(&error))?
+                    .map_err(|error| match error.is_parse() && !address.secure {
+                        true => {
+                            unreachable(&"its reply is not HTTP; if it serves TLS, write https://")
+                        }
+                        false => unreachable(&error),
+                    })?
                     .into_parts();
                 let body = Limited::new(body, REPLY_BYTES)
                     .collect()

@@ -6,6 +6,7 @@ pub mod client;
 pub mod linux;
 pub mod nesting;
 pub mod settings;
+mod trust;
 
 use std::time::Duration;
 

@@ -10,13 +10,16 @@ use killcord_proto::api::{Code, Problem};
 use killcord_proto::grant::Grant;
 use killcord_proto::ids::Digest;
 use killcord_proto::ticket;
+use tokio_rustls::TlsConnector;
 
 use super::address::Address;
+use super::trust;
 use crate::Error;
 
 pub const URL: &str = "KILLCORD_URL";
 pub const TOKEN: &str = "KILLCORD_TOKEN";
 pub const TOKEN_FILE: &str = "KILLCORD_TOKEN_FILE";
+pub const CA_FILE: &str = "KILLCORD_CA_FILE";
 pub const ADMIN_TOKEN: &str = "KILLCORD_ADMIN_TOKEN";
 pub const TICKET: &str = "KILLCORD_TICKET";
 /// Set by `killcord run` for its tree: the name of the socket on which it meets guards.
@@ -138,6 +141,7 @@ pub struct Settings {
     pub addresses: Vec<Address>,
     pub credential: Credential,
     pub supervisor: Option<String>,
+    pub(crate) tls: Option<TlsConnector>,
 }
 
 impl Settings {
@@ -165,7 +169,18 @@ impl Settings {
         } else {
             Credential::Saved
         };
-        Ok(Self { addresses: addresses.map_err(Error::Invalid)?, credential, supervisor })
+        let addresses = addresses.map_err(Error::Invalid)?;
+        let ca_file = variable(CA_FILE)?.map(|path| PathBuf::from(path.trim()));
+        let tls = addresses
+            .iter()
+            .any(|address| address.secure)
+            .then(|| trust::connector(ca_file.as_deref()));
+        Ok(Self {
+            addresses,
+            credential,
+            supervisor,
+            tls: tls.transpose().map_err(Error::Invalid)?,
+        })
     }
 
     /// Fails at once where every attempt to connect would fail for want of a token.

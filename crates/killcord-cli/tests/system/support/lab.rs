@@ -3,7 +3,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use killcord::{Builder, Guard};
@@ -41,13 +41,13 @@ impl Lab {
 
     /// Each has a loopback address to itself, so that its port is still free after a restart.
     pub fn without_controller() -> Self {
-        static LABS: AtomicU8 = AtomicU8::new(1);
+        static LABS: AtomicU32 = AtomicU32::new(1);
         assert!(
             nix::unistd::geteuid().is_root(),
             "these tests need root; scripts/test arranges that"
         );
-        let [.., high, low] = std::process::id().to_be_bytes();
-        let address = Ipv4Addr::new(127, high | 0x80, low, LABS.fetch_add(1, Ordering::Relaxed));
+        let number = (std::process::id() % 8191) << 10 | LABS.fetch_add(1, Ordering::Relaxed);
+        let address = Ipv4Addr::from_bits(0x7f80_0000 | number);
         let folder = TempDir::with_prefix_in("killcord-test-", "/tmp").unwrap();
         fs::set_permissions(folder.path(), PermissionsExt::from_mode(0o1777)).unwrap();
         let executable = env!("CARGO_BIN_EXE_killcord").into();
@@ -90,12 +90,31 @@ impl Lab {
         self.start_controller_by(self.serve());
     }
 
-    pub fn start_controller_by(&mut self, mut serve: Command) {
-        let controller = self.controller.insert(serve.start());
-        eventually("the controller's start", || {
-            assert!(controller.is_running(), "{}", controller.stderr());
-            controller.stdout().contains("listening on")
-        });
+    pub fn start_controller_by(&mut self, serve: Command) {
+        self.controller = Some(listening(serve));
+    }
+
+    /// A controller on another port of this lab's address, with these options for its store.
+    pub fn controller_on(&self, port: u16, options: &str) -> Process {
+        let mut serve = self.command(&format!("serve --listen {} {options}", self.at(port)));
+        serve.env("KILLCORD_ADMIN_TOKEN", ADMIN);
+        listening(serve)
+    }
+
+    pub fn at(&self, port: u16) -> SocketAddr {
+        (self.address.ip(), port).into()
+    }
+
+    /// Makes `ca.pem`, and `NAME.pem` with `NAME.key` for this lab's address.
+    pub fn certificate(&self, name: &str) {
+        let request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+        let script = format!(
+            "[ -e ca.pem ] || {request} -subj /CN=ca -keyout ca.key -out ca.pem
+        {request} -subj /CN={name} -CA ca.pem -CAkey ca.key -keyout {name}.key -out {name}.pem \
+        -addext subjectAltName=IP:{} -addext basicConstraints=CA:false",
+            self.address.ip()
+        );
+        self.program("sh").args(["-ec", &script]).run().exits(0);
     }
 
     /// With SIGKILL.
@@ -244,4 +263,13 @@ impl Lab {
         socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         tungstenite::client(request, socket).unwrap().0
     }
+}
+
+pub fn listening(mut serve: Command) -> Process {
+    let mut server = serve.start();
+    eventually("the server's start", || {
+        assert!(server.is_running(), "{}", server.stderr());
+        server.stdout().contains("listening on")
+    });
+    server
 }

@@ -1,4 +1,5 @@
 mod effects;
+mod etcd;
 mod lab;
 mod process;
 mod proxy;
@@ -6,6 +7,7 @@ mod proxy;
 use std::time::{Duration, Instant};
 
 pub use effects::Effects;
+pub use etcd::Etcd;
 pub use lab::{ADMIN, Lab, Stream};
 pub use process::{Process, Ran, Run, descendants, is_running};
 pub use proxy::{Mode, Proxy};

@@ -1,0 +1,244 @@
+//! Calls to an etcd cluster, on whichever member answers.
+
+use std::error::Error;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, FuturesUnordered};
+use prost::Message;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, sleep_until};
+use tonic::client::Grpc;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::metadata::{AsciiMetadataValue, MetadataValue};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, Request, Status, Streaming};
+use tonic_prost::ProstCodec;
+
+use super::messages::{
+    Authenticate, AuthenticateResponse, Range, Txn, TxnResponse, WatchRequest, WatchResponse,
+};
+
+/// A call that a paused leader has swallowed hangs for seconds, while a later one gets through.
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(300);
+const AFTER_AN_ERROR: Duration = Duration::from_millis(50);
+/// Longer than an election nearly ever takes.
+const PATIENCE: Duration = Duration::from_millis(3200);
+const KEEPALIVE: Duration = Duration::from_secs(10);
+const REPLY_BYTES: usize = 256 << 20;
+
+/// How to reach etcd. Certificates and keys are PEM.
+#[derive(Clone, Default)]
+pub struct Options {
+    pub urls: Vec<String>,
+    pub prefix: String,
+    pub ca: Option<Vec<u8>>,
+    pub certificate_and_key: Option<(Vec<u8>, Vec<u8>)>,
+    pub user_and_password: Option<(String, String)>,
+}
+
+pub(super) struct Cluster {
+    members: Vec<(String, Channel)>,
+    /// The member that answered last.
+    preferred: watch::Sender<usize>,
+    login: Option<Authenticate>,
+    token: parking_lot::Mutex<Option<AsciiMetadataValue>>,
+    /// One for each member, so that a silent one holds up no login at another.
+    logging_in: Vec<Mutex<()>>,
+}
+
+impl Cluster {
+    pub fn new(options: &Options) -> Result<Self, String> {
+        let member = |typed: &String| {
+            let url =
+                endpoint_url(typed, options.ca.is_some() || options.certificate_and_key.is_some())?;
+            let channel = channel(&url, options).map_err(|error| {
+                format!("cannot use the etcd member {url}: {}", causes(&*error))
+            })?;
+            Ok((url, channel))
+        };
+        let members = options
+            .urls
+            .iter()
+            .filter(|url| !url.trim().is_empty())
+            .map(member)
+            .collect::<Result<Vec<_>, String>>()?;
+        if members.is_empty() {
+            return Err("--etcd names no member; is a variable unset?".into());
+        }
+        Ok(Self {
+            logging_in: members.iter().map(|_| Mutex::new(())).collect(),
+            members,
+            preferred: watch::Sender::new(0),
+            login: options
+                .user_and_password
+                .clone()
+                .map(|(name, password)| Authenticate { name, password }),
+            token: parking_lot::Mutex::new(None),
+        })
+    }
+
+    /// The transaction may be applied more than once, and after an error, so it must be harmless
+    /// to repeat.
+    pub async fn txn(&self, txn: Txn) -> Result<TxnResponse, String> {
+        let (first, give_up_at) = (*self.preferred.borrow(), Instant::now() + PATIENCE);
+        let (mut attempts, mut next_at) = (FuturesUnordered::new(), Instant::now());
+        let (mut begun, mut cause) = (0, None);
+        loop {
+            if Instant::now() >= next_at {
+                let (member, txn) = ((first + begun) % self.members.len(), txn.clone());
+                attempts.push(async move { (member, self.txn_at(member, txn).await) });
+                (begun, next_at) = (begun + 1, Instant::now() + ASK_AGAIN_AFTER);
+            }
+            tokio::select! {
+                Some((member, outcome)) = attempts.next() => match outcome {
+                    Ok(response) => {
+                        self.preferred.send_if_modified(|preferred| std::mem::replace(preferred, member) != member);
+                        return Ok(response);
+                    }
+                    Err(status) => {
+                        let said = format!("etcd at {}: {}", self.members[member].0, describe(&status));
+                        if matches!(status.code(), Code::ResourceExhausted | Code::PermissionDenied | Code::InvalidArgument | Code::OutOfRange) {
+                            return Err(said);
+                        }
+                        // A member's own word says more than a refused connection to another.
+                        cause = if status.source().is_none() { Some(said) } else { cause.or(Some(said)) };
+                        next_at = next_at.min(Instant::now() + AFTER_AN_ERROR);
+                    }
+                },
+                () = sleep_until(next_at) => {}
+                () = sleep_until(give_up_at) => {
+                    return Err(format!("no quorum of etcd answered{}", cause.map(|cause| format!(" ({cause})")).unwrap_or_default()));
+                }
+            }
+        }
+    }
+
+    async fn txn_at(&self, member: usize, txn: Txn) -> Result<TxnResponse, Status> {
+        let token = self.token(member).await?;
+        let outcome = self.call(member, "/etcdserverpb.KV/Txn", txn, token.clone()).await;
+        outcome.map_err(|status| {
+            // Tokens expire when idle, and when any user or role is changed.
+            let stale = status.code() == Code::Unauthenticated
+                || status.message().contains("revision of auth store is old");
+            if !stale {
+                return status;
+            }
+            self.token.lock().take_if(|current| Some(&*current) == token.as_ref());
+            Status::unauthenticated(status.message())
+        })
+    }
+
+    async fn token(&self, member: usize) -> Result<Option<AsciiMetadataValue>, Status> {
+        let Some(login) = &self.login else { return Ok(None) };
+        let known = || self.token.lock().clone();
+        if known().is_none() {
+            let _turn = self.logging_in[member].lock().await;
+            if known().is_none() {
+                let reply: AuthenticateResponse = self
+                    .call(member, "/etcdserverpb.Auth/Authenticate", login.clone(), None)
+                    .await?;
+                let mut token = AsciiMetadataValue::try_from(reply.token)
+                    .map_err(|_| Status::internal("its token is not text"))?;
+                token.set_sensitive(true);
+                *self.token.lock() = Some(token);
+            }
+        }
+        known().map(Some).ok_or_else(|| Status::unauthenticated("its token has expired"))
+    }
+
+    async fn ready(&self, member: usize) -> Result<Grpc<Channel>, Status> {
+        let mut grpc =
+            Grpc::new(self.members[member].1.clone()).max_decoding_message_size(REPLY_BYTES);
+        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+        Ok(grpc)
+    }
+
+    async fn call<Q: Message + 'static, R: Message + Default + 'static>(
+        &self,
+        member: usize,
+        path: &'static str,
+        message: Q,
+        token: Option<AsciiMetadataValue>,
+    ) -> Result<R, Status> {
+        let (mut grpc, path) = (self.ready(member).await?, PathAndQuery::from_static(path));
+        Ok(grpc.unary(request(message, token), path, ProstCodec::default()).await?.into_inner())
+    }
+
+    /// Says which member answers best, and changes when another does.
+    pub fn preferred(&self) -> watch::Receiver<usize> {
+        self.preferred.subscribe()
+    }
+
+    /// Reports changes to the range from now on.
+    pub async fn watch(
+        &self,
+        member: usize,
+        range: Range,
+    ) -> Result<Streaming<WatchResponse>, Status> {
+        let requests =
+            stream::iter([WatchRequest { create: Some(range) }]).chain(stream::pending());
+        let (request, path) = (
+            request(requests, self.token(member).await?),
+            PathAndQuery::from_static("/etcdserverpb.Watch/Watch"),
+        );
+        Ok(self
+            .ready(member)
+            .await?
+            .streaming(request, path, ProstCodec::default())
+            .await?
+            .into_inner())
+    }
+}
+
+fn request<T>(message: T, token: Option<AsciiMetadataValue>) -> Request<T> {
+    let mut request = Request::new(message);
+    // A member that is cut off then says so, rather than leaving the call to hang.
+    request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
+    token.map(|token| request.metadata_mut().insert("token", token));
+    request
+}
+
+fn endpoint_url(typed: &str, has_tls_options: bool) -> Result<String, String> {
+    let typed = typed.trim().trim_end_matches('/').to_ascii_lowercase();
+    match typed.split_once("://") {
+        _ if typed.contains('@') => {
+            Err("an etcd URL takes no user or password; use --etcd-user".into())
+        }
+        None => Ok(format!("http{}://{typed}", if has_tls_options { "s" } else { "" })),
+        Some(("http", _)) if has_tls_options => {
+            Err(format!("{typed} would not use the certificates given; write https://"))
+        }
+        Some(("http" | "https", _)) => Ok(typed),
+        Some(_) => Err(format!("{typed:?} is not a URL such as https://etcd-1:2379")),
+    }
+}
+
+fn channel(url: &str, options: &Options) -> Result<Channel, Box<dyn Error>> {
+    let mut endpoint = Endpoint::from_shared(url.to_owned())?
+        .connect_timeout(Duration::from_secs(1))
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(PATIENCE);
+    if url.starts_with("https:") {
+        let tls = ClientTlsConfig::new().timeout(PATIENCE);
+        let tls = match &options.ca {
+            Some(ca) => tls.ca_certificate(Certificate::from_pem(ca)),
+            None => tls.with_native_roots(),
+        };
+        let identities = options
+            .certificate_and_key
+            .iter()
+            .map(|(certificate, key)| Identity::from_pem(certificate, key));
+        endpoint = endpoint.tls_config(identities.fold(tls, ClientTlsConfig::identity))?;
+    }
+    Ok(endpoint.connect_lazy())
+}
+
+fn describe(status: &Status) -> String {
+    status.source().map_or_else(|| status.message().into(), causes)
+}
+
+/// The innermost cause is the one that names what to mend.
+fn causes(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), causes)
+}
