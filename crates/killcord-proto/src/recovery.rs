@@ -145,6 +145,7 @@ fn lost_roster(key: &SecretKey, ledger: LedgerId, counters: Counters, at: WallTi
         presence: Presence::Closed,
         joined_at: at,
         marked: true,
+        marks: 0,
         inside: None,
         spared: false,
     }

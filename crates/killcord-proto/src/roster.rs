@@ -103,6 +103,9 @@ pub struct Entry {
     /// It has handed work elsewhere, so nobody else may say goodbye for it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub marked: bool,
+    /// The highest [`crate::wire::Renewal::marks`] stored, so that a late renewal undoes nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub marks: u64,
     /// The `tree_secret_hash` of the supervisor whose tree it runs in.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inside: Option<Digest>,

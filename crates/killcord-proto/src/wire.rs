@@ -41,6 +41,10 @@ pub struct Renewal {
     /// The newest head that the worker has seen.
     #[serde(default, skip_serializing_if = "is_default")]
     pub head: Option<Head>,
+    /// How often the worker has marked or unmarked its entry: an odd count marks it. No lease is
+    /// given until the count is stored.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub marks: u64,
     /// Sent until the worker knows that its entry exists.
     #[serde(default, skip_serializing_if = "is_default")]
     pub join: Option<Join>,

@@ -9,7 +9,6 @@
 mod channel;
 mod cleanup;
 mod containment;
-mod guards;
 mod keeper;
 mod launch;
 mod notices;

@@ -51,7 +51,11 @@ impl Signals {
             .collect();
         ignored.iter().for_each(sys::ignore);
         let fd = SignalFd::with_flags(&relayed, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { readable: sys::readable(fd.as_fd().try_clone_to_owned()?)?, fd, ignored })
+        Ok(Self {
+            readable: killcord::internal::linux::readable(fd.as_fd().try_clone_to_owned()?)?,
+            fd,
+            ignored,
+        })
     }
 
     pub async fn next(&self) -> Received {

@@ -1,9 +1,11 @@
 //! `killcord run`, from its options to its goodbye.
 
+use killcord::internal::reception::Reception;
 use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
@@ -14,11 +16,11 @@ use killcord::{Action, Builder, Grant, Guard, Refusal};
 use crate::channel::{Plan, ToKeeper};
 use crate::cleanup::Cleanup;
 use crate::containment::{Containment, Mechanism};
-use crate::guards::Reception;
 use crate::launch::{self, Keeper};
 use crate::notices;
 use crate::signals::Signals;
 use crate::terminal::Terminal;
+use crate::tree::processes::Processes;
 use crate::user::Account;
 use crate::watch::Watch;
 
@@ -103,6 +105,7 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
     }
     let is_heir = launch::become_heir();
     let reception = Reception::open()?;
+    let descendants = Arc::new(Processes::descendants_of_this_process()?);
     let tree_secret = Secret::generate("kct");
     let mut cleanup = options.cleanup.map(Cleanup::new).transpose()?;
 
@@ -129,6 +132,7 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
     _ = nix::sys::prctl::set_dumpable(false);
 
     let supervision = Supervision {
+        parent: None,
         grace,
         containment: Some(keeper.containment.to_string()),
         tree_secret_hash: Some(tree_secret.hash()),
@@ -139,7 +143,8 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
         options.worker.lease(lease).timeout(FIRST_LEASE_PATIENCE),
         supervision,
     );
-    let mut job = Job { keeper: &mut keeper, cleanup, signals, is_heir, wait: options.wait };
+    let mut job =
+        Job { descendants, keeper: &mut keeper, cleanup, signals, is_heir, wait: options.wait };
     let ending = job.join_and_run(worker, reception).await;
     job.cleanup.as_mut().map(Cleanup::dismiss_understudy);
     keeper.dismiss();
@@ -147,6 +152,7 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
 }
 
 struct Job<'a> {
+    descendants: Arc<Processes>,
     keeper: &'a mut Keeper,
     cleanup: Option<Cleanup>,
     signals: Signals,
@@ -251,7 +257,11 @@ impl Job<'_> {
         launch::release_standard_streams();
         self.cleanup.as_mut().map(Cleanup::command_is_starting);
         self.keeper.tell(ToKeeper::Ticket(grant.ticket())).await;
-        let reception = tokio::spawn(reception.serve(guard.clone()));
+        // Only what is in the tree freezes and dies with it.
+        let descendants = self.descendants.clone();
+        let reception = tokio::spawn(
+            reception.serve(guard.clone(), move |pid| descendants.member(pid).is_some()),
+        );
         let status = match Watch::new(guard, &tree, self.keeper, terminal)
             .until_ended(&self.signals)
             .await

@@ -10,8 +10,6 @@ use std::process::Command;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::Pid;
 use rustix::io::{FdFlags, fcntl_setfd};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 /// Forks, with the child born inside `cgroup` if there is one. Moving it there afterwards would
 /// wait for the kernel's RCU grace period, which takes tens of milliseconds.
@@ -84,12 +82,6 @@ pub(crate) fn pass_on(command: &mut Command, fd: OwnedFd) -> RawFd {
 pub(crate) fn unblock_signals_in(command: &mut Command) {
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
-}
-
-/// Lets the runtime wait for a descriptor that it has no type for.
-pub(crate) fn readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: the `AsyncFd` owns the descriptor, and no caller swaps it out.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
 pub(crate) fn ignore(ignored: Signal) {

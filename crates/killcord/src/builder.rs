@@ -103,12 +103,14 @@ impl Builder {
         self
     }
 
-    /// Joins, and returns once the worker holds a lease, even under a stop.
-    pub async fn connect(self) -> Result<Guard, Error> {
+    /// Begins to join. The guard has no lease yet.
+    pub(crate) fn start(&self) -> Result<(Guard, Arc<Settings>), Error> {
         let seed = random();
         let worker = Worker::new(self.setup(seed)?);
         worker.spec().validate(limits::LONGEST_LEASE).map_err(Error::Invalid)?;
-        let settings = Arc::new(Settings::new(self.url.as_deref(), self.token.as_deref())?);
+        let mut settings = Settings::new(self.url.as_deref(), self.token.as_deref())?;
+        settings.supervisor = settings.supervisor.or_else(|| self.supervision.parent.clone());
+        let settings = Arc::new(settings);
         if !self.supervision.patient {
             settings.check_credential()?;
         }
@@ -117,7 +119,13 @@ impl Builder {
         let shared = Arc::new(Shared::new(worker, background.clone()));
         background
             .spawn(Driver::new(shared.clone(), settings.clone(), self.lease, seed[0].into()).run());
-        let guard = Guard { membership: Arc::new(Membership(shared.clone())) };
+        Ok((Guard { membership: Arc::new(Membership(shared)) }, settings))
+    }
+
+    /// Joins, and returns once the worker holds a lease, even under a stop.
+    pub async fn connect(self) -> Result<Guard, Error> {
+        let (guard, settings) = self.start()?;
+        let (shared, background) = (guard.shared(), &guard.shared().background);
 
         let verdict = shared.until(&shared.progressed, |worker| match worker.trouble() {
             _ if worker.lease_end().is_some() => Some(Ok(())),
@@ -133,7 +141,7 @@ impl Builder {
         });
         match background.within((!self.supervision.patient).then_some(self.timeout), verdict).await
         {
-            Some(verdict) => verdict?.map(|()| guard),
+            Some(verdict) => verdict?.map(|()| guard.clone()),
             None => {
                 let refusal = shared
                     .with(|worker| worker.trouble().map(|problem| problem.message.clone()))?;

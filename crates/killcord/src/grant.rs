@@ -88,7 +88,15 @@ impl Grant {
     /// `label` tells the operator what a stop is still waiting for.
     pub fn begin(&self, label: impl Into<Cow<'static, str>>) -> Result<Action, Refusal> {
         let label = label.into();
-        let id = self.shared().with(|worker| worker.begin(self.inner(), label, boot_time()))??;
+        let id = self.shared().with(|worker| {
+            let begun = worker.begin_again(
+                self.inner(),
+                self.0.passed_at.load(Ordering::Relaxed),
+                label,
+                boot_time(),
+            );
+            begun.inspect(|_| self.0.passed_at.store(worker.generation(), Ordering::Relaxed))
+        })??;
         Ok(Action { grant: self.clone(), id })
     }
 

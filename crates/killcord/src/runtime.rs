@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
+use tokio::task::JoinHandle;
 
 use crate::internal::linux;
 
@@ -32,8 +33,11 @@ impl Background {
         Ok(background)
     }
 
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.spawn(task);
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        self.0.spawn(task)
     }
 
     /// Gives `None` if `limit` passes first. It can be polled from any executor, since the

@@ -55,7 +55,7 @@ pub(super) fn renewal<'a>(
         Err(problem) => return Admission::Refuse(problem, None),
     };
     match (state.roster.with_id(renewal.entry), &renewal.join) {
-        (Some(entry), _) if !entry.spared => known(state, caller, entry, config),
+        (Some(entry), _) if !entry.spared => known(state, caller, entry, renewal.marks, config),
         (None, Some(join)) if !state.goodbyes.contains(&renewal.entry) => {
             may_join(state, config, caller, join).map_or_else(
                 |problem| Admission::Refuse(problem, None),
@@ -70,6 +70,7 @@ fn known<'a>(
     state: &State,
     caller: Caller<'a>,
     entry: &'a Entry,
+    marks: u64,
     config: &Config,
 ) -> Admission<'a> {
     if !caller.speaks_for(entry) {
@@ -84,12 +85,18 @@ fn known<'a>(
         allowed.and_then(|()| if counted { Ok(()) } else { has_room(state, config, caller) });
     match allowed {
         Err(problem) => Admission::Refuse(problem, Some(entry)),
-        Ok(()) if entry.presence == Presence::Open && entry.token == caller.token.id => {
+        Ok(())
+            if entry.presence == Presence::Open
+                && entry.token == caller.token.id
+                && marks <= entry.marks =>
+        {
             Admission::Lease(entry)
         }
         Ok(()) => Admission::Reopen(Entry {
             presence: Presence::Open,
             token: caller.token.id,
+            marked: if marks > entry.marks { marks % 2 == 1 } else { entry.marked },
+            marks: marks.max(entry.marks),
             ..entry.clone()
         }),
     }
@@ -159,6 +166,7 @@ pub(super) fn draft_join(
         presence: Presence::Open,
         joined_at: draft.now.wall,
         marked: join.marked,
+        marks: 0,
         inside: caller.supervisor.and_then(|outer| outer.spec.tree_secret_hash),
         spared: false,
     });

@@ -9,7 +9,7 @@ use crate::ledger::HoldKind;
 use crate::wire::Hold;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ActionId(u64);
+pub struct ActionId(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -40,28 +40,31 @@ pub(super) struct Outstanding<'a> {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Actions {
-    running: BTreeMap<ActionId, Running>,
+    /// Slots are used again, so that beginning an action allocates nothing.
+    slots: Vec<Option<Running>>,
+    free: Vec<usize>,
     /// Kept apart so that an answer costs nothing while no stop is about.
     covered: BTreeSet<ActionId>,
-    begun: u64,
 }
 
 impl Actions {
     pub fn begin(&mut self, grant: Grant, label: Cow<'static, str>, kind: Kind) -> ActionId {
-        self.begun += 1;
-        let id = ActionId(self.begun);
-        self.running.insert(id, Running { grant, label, kind, covered_by: BTreeMap::new() });
-        id
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        });
+        self.slots[slot] = Some(Running { grant, label, kind, covered_by: BTreeMap::new() });
+        ActionId(slot)
     }
 
     /// Returns whether a stop or a pause was waiting for it.
     pub fn end(&mut self, id: ActionId) -> bool {
-        self.running.remove(&id);
+        self.free.extend(self.slots[id.0].take().map(|_| id.0));
         self.covered.remove(&id)
     }
 
     pub fn get_mut(&mut self, id: ActionId) -> &mut Running {
-        self.running.get_mut(&id).expect("an action is used only until it ends")
+        self.slots[id.0].as_mut().expect("an action is used only until it ends")
     }
 
     pub fn is_covered(&self, id: ActionId) -> bool {
@@ -69,17 +72,18 @@ impl Actions {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.running.is_empty()
+        self.free.len() == self.slots.len()
     }
 
     /// An action passed the check before this hold was applied, so its scopes alone decide. The
     /// exception is one left over from a retired ledger, which every stop has to wait for.
     pub fn cover(&mut self, hold: &Hold, ledger: LedgerId) {
-        for (id, action) in &mut self.running {
+        for (slot, action) in self.slots.iter_mut().enumerate() {
+            let Some(action) = action else { continue };
             let void = hold.kind == HoldKind::Stop && action.grant.ledger() != ledger;
             if void || action.grant.scopes().any(|scope| hold.scope.covers(scope)) {
                 action.covered_by.insert(hold.epoch, hold.kind);
-                self.covered.insert(*id);
+                self.covered.insert(ActionId(slot));
             }
         }
     }
@@ -94,7 +98,7 @@ impl Actions {
 
     pub fn uncover(&mut self, is_over: impl Fn(Epoch, HoldKind) -> bool) {
         self.covered.retain(|id| {
-            let action = self.running.get_mut(id).expect("a covered action is running");
+            let action = self.slots[id.0].as_mut().expect("a covered action is running");
             action.covered_by.retain(|&epoch, &mut kind| !is_over(epoch, kind));
             !action.covered_by.is_empty()
         });
@@ -102,7 +106,7 @@ impl Actions {
 
     pub fn outstanding(&self) -> Outstanding<'_> {
         let mut outstanding = Outstanding::default();
-        for action in self.covered.iter().map(|id| &self.running[id]) {
+        for action in self.covered.iter().flat_map(|id| &self.slots[id.0]) {
             for (&epoch, &hold) in &action.covered_by {
                 match (action.kind, hold) {
                     (Kind::FrozenTree, HoldKind::Pause) => {

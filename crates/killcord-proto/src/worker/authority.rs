@@ -100,6 +100,20 @@ impl Worker {
         Ok(self.actions.begin(grant.clone(), label, Kind::Cooperating))
     }
 
+    /// [`Worker::begin`], for a grant that last passed at the generation `passed_at`.
+    pub fn begin_again(
+        &mut self,
+        grant: &Grant,
+        passed_at: u64,
+        label: Cow<'static, str>,
+        now: BootTime,
+    ) -> Result<ActionId, Refusal> {
+        match passed_at == self.generation && self.is_leased(now) {
+            true => Ok(self.actions.begin(grant.clone(), label, Kind::Cooperating)),
+            false => self.begin(grant, label, now),
+        }
+    }
+
     pub fn end(&mut self, action: ActionId) {
         self.answer_due |= self.actions.end(action);
         self.say_goodbye_if_idle();

@@ -6,6 +6,7 @@
 mod actions;
 mod authority;
 mod link;
+mod marks;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 pub use self::actions::ActionId;
 use self::actions::Actions;
 use self::link::{Due, Link};
+use self::marks::Marks;
 use crate::api::{Code, Problem};
 use crate::grant::Grant;
 use crate::head::{Head, Lineage};
@@ -74,7 +76,7 @@ struct Asked {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Worker {
     spec: Arc<Spec>,
-    marked: bool,
+    marks: Marks,
     inherited: Option<Grant>,
     seed: Digest,
     entry: WorkerId,
@@ -110,7 +112,7 @@ impl Worker {
         Self {
             link: Link::new(spec.lease(), entry.0[0]),
             spec: Arc::new(spec),
-            marked,
+            marks: Marks::new(marked),
             inherited,
             seed,
             entry,
@@ -197,7 +199,13 @@ impl Worker {
     }
 
     fn say_goodbye_if_idle(&mut self) {
-        if self.phase == Phase::Leaving && self.actions.is_empty() {
+        if self.actions.is_empty() && self.marks.open == 0 {
+            self.say_goodbye();
+        }
+    }
+
+    fn say_goodbye(&mut self) {
+        if self.phase == Phase::Leaving {
             let never_asked_to_join = self.last_number == 0;
             self.phase = if never_asked_to_join { Phase::Left } else { Phase::SayingGoodbye };
             self.link.ask_now();
@@ -272,12 +280,17 @@ impl Worker {
         if self.asked.len() > REMEMBERED_RENEWALS {
             self.asked.pop_first();
         }
-        let join = Join { spec: self.spec.clone(), marked: self.marked, replaces: self.replaces };
+        let join = Join {
+            spec: self.spec.clone(),
+            marked: self.marks.is_marked(),
+            replaces: self.replaces,
+        };
         self.send(ToController::Renew(Box::new(Renewal {
             entry: self.entry,
             number: self.last_number,
             have: self.known.as_ref().map_or(Epoch(0), |known| known.view.epoch()),
             head,
+            marks: self.marks.changes,
             join: (!self.joined).then_some(join),
             answer: self.answer(),
         })));

@@ -6,6 +6,7 @@
 compile_error!("Killcord supports only Linux");
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::sync::Once;
@@ -13,7 +14,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use killcord_proto::time::{BootTime, Now, WallTime};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::time::{ClockId, clock_gettime};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// `Instant` would stand still while the machine is suspended, and a lease must not.
 #[inline]
@@ -51,11 +55,22 @@ pub fn abstract_socket(name: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(name)
 }
 
+/// Lets the runtime wait for a descriptor that it has no type for.
+pub fn readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the `AsyncFd` owns the descriptor, and no caller swaps it out.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Becomes readable when the process has ended.
+pub(crate) fn watch_process(pid: i32) -> io::Result<AsyncFd<OwnedFd>> {
+    readable(pidfd_open(Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?)
+}
+
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// Differs between a process and a child forked from it after [`count_forks`].
 #[inline]
-pub(crate) fn forks() -> u64 {
+pub fn forks() -> u64 {
     FORKS.load(Ordering::Relaxed)
 }
 

@@ -3,8 +3,10 @@
 
 pub mod address;
 pub mod client;
+pub mod hosting;
 pub mod linux;
 pub mod nesting;
+pub mod reception;
 pub mod settings;
 mod trust;
 
@@ -29,6 +31,8 @@ pub struct Supervision {
     pub containment: Option<String>,
     pub tree_secret_hash: Option<Digest>,
     pub marked: bool,
+    /// Where a forked child meets the parent that will see it end, if no supervisor will.
+    pub parent: Option<String>,
     /// Waits for the first lease however long it takes.
     pub patient: bool,
 }

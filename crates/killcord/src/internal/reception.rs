@@ -1,54 +1,53 @@
-//! Meets the guards inside the tree, and says goodbye for each whose process ends.
+//! Meets the guards in a supervisor's tree or a parent's forks, and says goodbye for each whose
+//! process ends. [`super::nesting`] is their side.
 
 use std::io;
-use std::sync::Arc;
+
 use std::time::Duration;
 
-use killcord::Guard;
-use killcord::internal::{linux, random, with_worker};
 use killcord_proto::ids::WorkerId;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
-use crate::sys;
-use crate::tree::processes::Processes;
+use super::{linux, random, with_worker};
+use crate::Guard;
 
-pub(crate) struct Reception {
+pub struct Reception {
     pub name: String,
-    listener: UnixListener,
-    tree: Arc<Processes>,
+    listener: std::os::unix::net::UnixListener,
 }
 
 impl Reception {
     pub fn open() -> io::Result<Self> {
         let name = format!("killcord-{}", WorkerId(random()));
-        let listener = UnixListener::bind_addr(&linux::abstract_socket(&name)?.into())?;
-        Ok(Self { name, listener, tree: Arc::new(Processes::descendants_of_this_process()?) })
+        let listener =
+            std::os::unix::net::UnixListener::bind_addr(&linux::abstract_socket(&name)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { name, listener })
     }
 
-    /// Runs until it is dropped.
-    pub async fn serve(self, guard: Guard) {
+    /// Runs until it is dropped. Anybody on the host can connect, so `admits` judges their process id.
+    pub async fn serve(self, guard: Guard, admits: impl Fn(i32) -> bool + Clone + Send + 'static) {
+        let Ok(listener) = UnixListener::from_std(self.listener) else { return };
         let mut attending = JoinSet::new();
         loop {
-            let Ok((socket, _)) = self.listener.accept().await else {
+            let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
             while attending.try_join_next().is_some() {}
             if attending.len() < killcord_proto::limits::GUARDS_PER_TREE {
-                attending.spawn(attend(socket, self.tree.clone(), guard.clone()));
+                attending.spawn(attend(socket, admits.clone(), guard.clone()));
             }
         }
     }
 }
 
-async fn attend(mut socket: UnixStream, tree: Arc<Processes>, guard: Guard) -> Option<()> {
-    // Anybody on the host can connect, and only what is in the tree freezes and dies with it.
+async fn attend(mut socket: UnixStream, admits: impl Fn(i32) -> bool, guard: Guard) -> Option<()> {
     let pid = socket.peer_cred().ok()?.pid()?;
-    let process = sys::readable(pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?).ok()?;
-    tree.member(pid)?;
+    let process = linux::watch_process(pid).ok().filter(|_| admits(pid))?;
 
     let mut line = [0; 33];
     socket.read_exact(&mut line).await.ok()?;

@@ -1,0 +1,140 @@
+"""The operator's commands, for scripts and monitors."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from killcord._errors import Invalid, Unreachable
+from killcord._native import _Api
+
+Json = dict[str, Any]
+
+# Time, after the last lease ends, for the verdict to be stored and fetched.
+_SLACK = 2.0
+_MOST_PER_REQUEST = 1000
+
+
+class Client:
+    """Calls a controller. Results are the JSON of the HTTP API, as dictionaries."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._api = _Api(url, token)
+
+    def stop(
+        self,
+        scope: str | None = None,
+        *,
+        all: bool = False,
+        reason: str | None = None,
+        id: str | None = None,
+        now: bool = False,
+        timeout: float | None = None,
+    ) -> Json:
+        """Commits a stop, and returns its verdict once that is settled or `timeout` has passed.
+
+        Only `verdict["state"] == "stopped"` says that nothing is running, and only
+        `verdict["matched"]` that the scope was right.
+        """
+        return self._hold(
+            "stop", {"scope": scope, "all": all, "reason": reason, "now": now}, id, timeout
+        )
+
+    def pause(
+        self,
+        scope: str | None = None,
+        *,
+        all: bool = False,
+        reason: str | None = None,
+        id: str | None = None,
+        timeout: float | None = None,
+    ) -> Json:
+        """Like `stop`, but the work goes on after the resume."""
+        return self._hold("pause", {"scope": scope, "all": all, "reason": reason}, id, timeout)
+
+    def resume(
+        self,
+        scope: str | None = None,
+        *,
+        all: bool = False,
+        epoch: int | Iterable[int] | None = None,
+        reason: str | None = None,
+    ) -> list[int]:
+        """Lifts what was placed on exactly `scope`, on everything, or at `epoch`."""
+        if (scope is not None) + all + (epoch is not None) != 1 or scope == "*":
+            raise Invalid("give one of a scope, `all=True` or `epoch`")
+        if epoch is None:
+            epochs = self._in_force("*" if scope is None else scope)
+        else:
+            epochs = [epoch] if isinstance(epoch, int) else list(epoch)
+        lifted: list[int] = []
+        for start in range(0, len(epochs), _MOST_PER_REQUEST):
+            batch = epochs[start : start + _MOST_PER_REQUEST]
+            lifted += self._post("/v1/resumes", {"epochs": batch, "reason": reason})["lifted"]
+        return lifted
+
+    def status(
+        self,
+        about: str | None = None,
+        *,
+        limit: int | None = None,
+        stops_cursor: int | None = None,
+        workers_cursor: int | None = None,
+    ) -> Json:
+        """A page of the stops in force and of the workers, for a scope or a worker's name."""
+        return self._get(
+            "/v1/status",
+            about=about,
+            limit=limit,
+            stops_cursor=stops_cursor,
+            workers_cursor=workers_cursor,
+        )
+
+    def verdict(self, epoch: int, *, wait: float = 0.0) -> Json:
+        """The verdict of a stop or a pause, after waiting up to `wait` seconds for it to settle."""
+        return self._get(f"/v1/stops/{epoch:d}", wait, wait=f"{wait * 1000:.0f}ms")
+
+    def _hold(self, kind: str, request: Json, id: str | None, timeout: float | None) -> Json:
+        began, id = time.monotonic(), secrets.token_hex(8) if id is None else id
+        try:
+            verdict = self._post(f"/v1/{kind}s", {**request, "id": id})
+        except Unreachable as error:
+            raise Unreachable(
+                f"the {kind} is not known to be committed; repeat it with id={id!r}: {error}"
+            ) from None
+        until = began + (verdict["leases_end_ms"] / 1000 + _SLACK if timeout is None else timeout)
+        while (
+            not verdict["lifted"] and verdict["counts"]["waiting"] + verdict["counts"]["draining"]
+        ):
+            if (left := until - time.monotonic()) <= 0:
+                break
+            try:
+                newer = self.verdict(verdict["epoch"], wait=min(left, 1.0))
+            except Unreachable:
+                # The last verdict is still true.
+                time.sleep(0.1)
+                continue
+            # After a recovery the same epoch could name another record.
+            if newer["id"] != verdict["id"]:
+                break
+            verdict = {**verdict, **newer}
+        return verdict
+
+    def _in_force(self, scope: str) -> list[int]:
+        epochs: list[int] = []
+        cursor = None
+        while True:
+            page = self._get("/v1/status", on=scope, limit=_MOST_PER_REQUEST, stops_cursor=cursor)
+            if page["trouble"]:
+                raise Unreachable(page["trouble"]["message"])
+            epochs += [stop["epoch"] for stop in page["stops"]]
+            if (cursor := page["stops_cursor"]) is None:
+                return epochs
+
+    def _get(self, route: str, patience: float = 0.0, /, **query: object) -> Json:
+        given = {key: str(value) for key, value in query.items() if value is not None}
+        return dict(json.loads(self._api.get(route, given, patience)))
+
+    def _post(self, route: str, body: Json) -> Json:
+        return dict(json.loads(self._api.post(route, json.dumps(body), 0.0)))

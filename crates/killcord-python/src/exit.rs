@@ -1,0 +1,42 @@
+//! The open guards of this process, for its forks and its exit.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use killcord::internal::hosting;
+use parking_lot::Mutex;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::guard::Worker;
+
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Locked only under the GIL, or once the interpreter has gone.
+pub static OPEN: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
+
+/// Later than `atexit`: by then daemon threads can make no more effects, and `multiprocessing` has
+/// ended the children that this process speaks for.
+pub fn register() -> PyResult<()> {
+    extern "C" fn after_finalization() {
+        _ = std::panic::catch_unwind(leave_all);
+    }
+    // SAFETY: the caller is attached to the interpreter, and the function calls no Python API.
+    match unsafe { pyo3::ffi::Py_AtExit(Some(after_finalization)) } {
+        0 => Ok(()),
+        _ => Err(PyRuntimeError::new_err("the interpreter has no room for another exit handler")),
+    }
+}
+
+#[pyfunction]
+pub fn leave_all() {
+    let workers = std::mem::take(&mut *OPEN.lock());
+    let guards: Vec<_> = workers.iter().filter_map(|worker| worker.about_to_leave()).collect();
+    hosting::leave_at_exit(&guards, GOODBYE_PATIENCE);
+}
+
+#[pyfunction]
+pub fn before_fork() {
+    OPEN.lock().iter().for_each(|worker| worker.expect_children());
+}

@@ -1,0 +1,159 @@
+//! `killcord.Grant`: the same scopes and epochs in every process that inherits it.
+
+use std::time::Instant;
+
+use killcord::internal::{hosting, with_worker};
+use killcord::{Error, Scope};
+use parking_lot::Mutex;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
+
+use crate::action::Action;
+use crate::errors::{is_held, raise, refused};
+use crate::guard::Guard;
+use crate::per_process::PerProcess;
+use crate::waiting;
+
+/// Authority for one unit of work. Once a stop has covered it, it never passes again.
+#[pyclass(frozen, module = "killcord")]
+pub struct Grant {
+    #[pyo3(get, name = "_guard")]
+    guard: Py<Guard>,
+    grant: PerProcess<killcord::Grant>,
+}
+
+impl Grant {
+    pub fn new(guard: Py<Guard>, grant: killcord::Grant) -> Self {
+        Self { guard, grant: PerProcess::new(grant) }
+    }
+
+    /// Held, in a forked child, until that has joined.
+    #[inline]
+    pub fn here(&self) -> Result<&killcord::Grant, Error> {
+        self.grant.get_or_make(|inherited| hosting::adopt(self.guard.get().0.guard()?, inherited))
+    }
+
+    #[inline]
+    fn joined(&self, py: Python<'_>) -> PyResult<&killcord::Grant> {
+        match self.grant.get() {
+            Some(grant) => Ok(grant),
+            None => self.guard.get().0.ready(py).and_then(|_| self.here().map_err(raise)),
+        }
+    }
+
+    /// Repeats `attempt` until it is `done`, or the deadline passes.
+    pub fn retry<T>(
+        &self,
+        py: Python<'_>,
+        deadline: Option<Instant>,
+        attempt: impl FnMut() -> T,
+        done: impl Fn(&T) -> bool,
+    ) -> PyResult<T> {
+        waiting::retry(py, self.guard.get().0.guard().map_err(raise)?, deadline, attempt, done)
+    }
+
+    /// An error only if the grant will never pass again.
+    pub fn unless_ended(&self) -> Result<(), Error> {
+        let checked = self.here().and_then(|grant| Ok(grant.check()?));
+        if is_held(&checked) { Ok(()) } else { checked }
+    }
+}
+
+#[pymethods]
+impl Grant {
+    /// Raises `Stopped` or `Held` unless work may start now.
+    #[inline]
+    pub fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.joined(py)?.check().map_err(refused)
+    }
+
+    /// A grant for part of the work, which a stop on `scope` refuses too.
+    fn derive(&self, py: Python<'_>, scope: &str) -> PyResult<Self> {
+        Ok(Self::new(self.guard.clone_ref(py), self.joined(py)?.derive(scope).map_err(raise)?))
+    }
+
+    /// This grant as text, for a queue message, a header or a child's environment.
+    #[getter]
+    fn ticket(&self) -> String {
+        self.grant.newest().ticket()
+    }
+
+    /// Work that a stop's verdict waits for, to be used in `with` or `async with`.
+    #[pyo3(signature = (label = None, *, wait = None, cancel = None))]
+    fn action<'py>(
+        this: Bound<'py, Self>,
+        label: Option<Py<PyString>>,
+        wait: Option<f64>,
+        cancel: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = this.py();
+        wait.map(|wait| waiting::seconds("wait", wait)).transpose()?;
+        let action = Bound::new(py, Action::new(this.unbind(), label, wait))?.into_any();
+        match cancel {
+            None => Ok(action),
+            Some(cancel) => {
+                py.import("killcord._elsewhere")?.call_method1("RemoteAction", (action, cancel))
+            }
+        }
+    }
+
+    fn __enter__<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
+        this.py()
+            .import("killcord._context")?
+            .call_method1(intern!(this.py(), "push"), (&this,))?;
+        Ok(this)
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        py.import("killcord._context")?.call_method0(intern!(py, "pop")).map(drop)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<killcord.{:?}>", self.grant.newest())
+    }
+
+    /// The `Stopped` that has ended this grant, if one has.
+    fn _ended(&self) -> Option<PyErr> {
+        self.unless_ended().err().map(raise)
+    }
+
+    fn _mark(&self) -> PyResult<Mark> {
+        let guard = self.guard.get().0.guard().map_err(raise)?.clone();
+        let renewal = with_worker(&guard, |worker| worker.mark()).map_err(refused)?;
+        Ok(Mark { guard: Mutex::new(Some(guard)), renewal })
+    }
+}
+
+/// Keeps the worker's entry marked until it is released. Dropping it is not enough, since that
+/// also happens when the interpreter exits with the work still open.
+#[pyclass(frozen, name = "_Mark", module = "killcord._native")]
+pub struct Mark {
+    guard: Mutex<Option<killcord::Guard>>,
+    renewal: u64,
+}
+
+#[pymethods]
+impl Mark {
+    fn is_stored(&self) -> bool {
+        self.guard.lock().as_ref().is_some_and(|guard| {
+            with_worker(guard, |worker| worker.has_been_served(self.renewal)) == Ok(true)
+        })
+    }
+
+    fn release(&self) {
+        self.guard.lock().take().map(|guard| with_worker(&guard, |worker| worker.unmark()));
+    }
+}
+
+/// Percent-encodes any id so that it can be one segment of a scope.
+#[pyfunction]
+pub fn segment(id: &str) -> String {
+    Scope::encode_segment(id)
+}
+
+#[pyfunction]
+pub fn join_tickets(first: &str, second: &str) -> PyResult<String> {
+    hosting::join_tickets(first, second).map_err(raise)
+}

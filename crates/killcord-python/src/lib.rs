@@ -1,0 +1,34 @@
+//! `killcord._native`. It translates, and leaves the deciding to the guard.
+
+mod action;
+mod client;
+mod errors;
+mod exit;
+mod grant;
+mod guard;
+mod per_process;
+mod waiting;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use super::*;
+    #[pymodule_export]
+    use crate::action::{Action, Count};
+    #[pymodule_export]
+    use crate::client::Api;
+    #[pymodule_export]
+    use crate::exit::{before_fork, leave_all};
+    #[pymodule_export]
+    use crate::grant::{Grant, Mark, join_tickets, segment};
+    #[pymodule_export]
+    use crate::guard::{Guard, Redemption, connect};
+    #[pymodule_export]
+    use crate::waiting::Bell;
+
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        exit::register()
+    }
+}

@@ -1,0 +1,133 @@
+//! Waiting without the GIL, in a way that Ctrl-C interrupts, and waking an event loop.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use killcord::internal::hosting;
+use pyo3::prelude::*;
+use tokio::task::AbortHandle;
+
+use crate::errors::Invalid;
+
+const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
+
+pub fn seconds(name: &str, seconds: f64) -> PyResult<Duration> {
+    const FOR_EVER: f64 = 1e9;
+    match seconds >= 0.0 {
+        true => Ok(Duration::from_secs_f64(seconds.min(FOR_EVER))),
+        false => {
+            Err(Invalid::new_err(format!("{name} must be a number of seconds, not {seconds}")))
+        }
+    }
+}
+
+pub fn deadline(name: &str, limit: Option<f64>) -> PyResult<Option<Instant>> {
+    limit.map(|limit| Ok(Instant::now() + seconds(name, limit)?)).transpose()
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Gives `None` at the deadline. The future is polled with the GIL held, so a fork by another
+/// Python thread never lands in the middle of a step.
+pub fn block_on<T>(
+    py: Python<'_>,
+    deadline: Option<Instant>,
+    future: impl Future<Output = T>,
+) -> PyResult<Option<T>> {
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    loop {
+        if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Ok(Some(value));
+        }
+        let left = deadline
+            .map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+        if left.is_zero() {
+            return Ok(None);
+        }
+        py.detach(|| thread::park_timeout(left.min(BETWEEN_SIGNAL_CHECKS)));
+        py.check_signals()?;
+    }
+}
+
+pub fn finish<T>(py: Python<'_>, future: impl Future<Output = T>) -> PyResult<T> {
+    Ok(block_on(py, None, future)?.expect("there is no deadline"))
+}
+
+/// Repeats `attempt` after each of the guard's replies, until it is `done` or the deadline passes.
+pub fn retry<T>(
+    py: Python<'_>,
+    guard: &killcord::Guard,
+    deadline: Option<Instant>,
+    mut attempt: impl FnMut() -> T,
+    done: impl Fn(&T) -> bool,
+) -> PyResult<T> {
+    loop {
+        let (progress, outcome) = (hosting::progress(guard), attempt());
+        if done(&outcome) || block_on(py, deadline, progress)?.is_none() {
+            return Ok(outcome);
+        }
+    }
+}
+
+/// A descriptor that becomes readable after each of a guard's replies and records. The background
+/// thread rings it, and so never needs the GIL.
+#[pyclass(frozen, name = "_Bell", module = "killcord._native")]
+pub struct Bell {
+    heard: UnixStream,
+    ringer: Option<AbortHandle>,
+    forks: u64,
+}
+
+impl Bell {
+    pub fn new(guard: killcord::Guard) -> io::Result<Self> {
+        let (heard, rope) = UnixStream::pair()?;
+        heard.set_nonblocking(true).and(rope.set_nonblocking(true))?;
+        let mut progress = hosting::progress(&guard);
+        let ringer = hosting::spawn(async move {
+            loop {
+                progress.await;
+                progress = hosting::progress(&guard);
+                // A full buffer has rung already.
+                _ = (&rope).write(&[0]);
+            }
+        })?;
+        Ok(Self {
+            heard,
+            ringer: Some(ringer.abort_handle()),
+            forks: killcord::internal::linux::forks(),
+        })
+    }
+}
+
+#[pymethods]
+impl Bell {
+    fn fileno(&self) -> i32 {
+        self.heard.as_raw_fd()
+    }
+
+    fn clear(&self) {
+        _ = (&self.heard).read(&mut [0; 4096]);
+    }
+}
+
+impl Drop for Bell {
+    fn drop(&mut self) {
+        match self.ringer.take() {
+            Some(ringer) if self.forks == killcord::internal::linux::forks() => ringer.abort(),
+            // The parent's runtime must not be touched after a fork.
+            inherited => std::mem::forget(inherited),
+        }
+    }
+}

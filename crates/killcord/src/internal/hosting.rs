@@ -1,0 +1,74 @@
+//! What a binding for another language needs beyond the public interface.
+
+use std::io;
+use std::time::Duration;
+
+use event_listener::EventListener;
+use killcord_proto::refusal::{GrantError, Refusal};
+use killcord_proto::ticket;
+use tokio::task::JoinHandle;
+
+use crate::error::from_grant;
+use crate::runtime::{Background, block_on};
+use crate::{Action, Builder, Error, Grant, Guard};
+
+/// Runs the task on this process's background thread.
+pub fn spawn<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    Ok(Background::get()?.spawn(task))
+}
+
+/// Begins to join, and returns at once.
+pub fn start(builder: &Builder) -> Result<Guard, Error> {
+    builder.start().map(|(guard, _)| guard)
+}
+
+/// The same authority under another guard of the same worker, such as a forked child's. It is held
+/// until that guard has a view.
+pub fn adopt(guard: &Guard, grant: &Grant) -> Result<Grant, Error> {
+    Grant::make(&guard.membership, |worker| match worker.has_been_served(1) {
+        true => worker.redeem(grant.inner()),
+        false => Err(GrantError::Refused(Refusal::unconfirmed())),
+    })
+}
+
+/// Gives the refusal in place of any wait.
+pub fn redeem_now(guard: &Guard, text: &str) -> Result<Grant, Error> {
+    let ticket = ticket::decode(text)?;
+    let grant = Grant::make(&guard.membership, |worker| match worker.redeem(&ticket) {
+        Err(GrantError::Refused(Refusal::Ahead { .. })) => Err(Refusal::unconfirmed().into()),
+        redeemed => redeemed,
+    })?;
+    Ok(grant.check().map(|()| grant)?)
+}
+
+/// A ticket that any stop on either of the two refuses.
+pub fn join_tickets(first: &str, second: &str) -> Result<String, Error> {
+    Ok(ticket::encode(
+        &ticket::decode(first)?.joined_with(&ticket::decode(second)?).map_err(from_grant)?,
+    ))
+}
+
+/// What has ended the ticket itself, whatever may have stopped the guard's own scopes.
+pub fn ticket_refusal(guard: &Guard, text: &str) -> Result<Option<Refusal>, Error> {
+    let ticket = ticket::decode(text)?;
+    Ok(guard.shared().with(|worker| worker.stop_covering(&ticket))?)
+}
+
+/// Changes what a verdict says of the action.
+pub fn relabel(action: &Action, label: &str) {
+    _ = action.grant.shared().with(|worker| worker.relabel(action.id, label.into()));
+}
+
+/// Completes after the guard's next reply or record.
+pub fn progress(guard: &Guard) -> EventListener {
+    guard.shared().progressed.listen()
+}
+
+/// For a process that is about to end. See `Worker::leave_at_exit`.
+pub fn leave_at_exit(guards: &[Guard], limit: Duration) {
+    let leaves = |guard: &&Guard| guard.shared().with(|worker| worker.leave_at_exit()) == Ok(true);
+    let farewells = guards.iter().filter(leaves).map(|guard| guard.shared().farewell(limit));
+    block_on(futures_util::future::join_all(farewells));
+}

@@ -1,0 +1,223 @@
+import os
+import sys
+import time
+
+import pytest
+from celery import Celery, chain, chord
+from celery.exceptions import TaskRevokedError
+from support import accepts, eventually, free_address, killcord_command
+
+import killcord
+import killcord.celery
+
+TASKS = """
+    import celery, killcord.celery
+    app = celery.Celery("tasks", broker=os.environ["REDIS"], backend=os.environ["REDIS"])
+    app.conf.task_acks_late = "LATE" in os.environ
+    if "PLAIN" not in os.environ:
+        killcord.celery.install(app, "prod/consumer", require_tickets="STRICT" in os.environ)
+
+    @app.task(name="work")
+    def work(text):
+        effect(text)
+        return text
+
+    @app.task(name="gate", bind=True, autoretry_for=[Exception])
+    def gate(self, then):
+        if self.request.retries:
+            return effect("retried")
+        effect("gate")
+        while not os.path.exists("open"):
+            time.sleep(0.02)
+        if then == "retry":
+            raise self.retry(countdown=0)
+        if then == "check":
+            killcord.current().check()
+        return work.delay("child").id if then == "child" else "link"
+"""
+
+
+class Queue:
+    def __init__(self, processes):
+        self.processes, self.effects = processes, processes.effects
+        host, port = address = free_address()
+        processes.start(
+            "redis-server",
+            "--bind",
+            host,
+            "--port",
+            port,
+            "--save",
+            "",
+            "--protected-mode",
+            "no",
+            "--logfile",
+            "redis.log",
+        )
+        eventually(lambda: accepts(address))
+        self.url = f"redis://{host}:{port}"
+        self.app = Celery(broker=self.url, backend=self.url, set_as_current=False)
+        killcord.celery.install(self.app, "unused")
+        processes.write("tasks.py", TASKS)
+
+    def consumer(self, *options, **variables):
+        command = [
+            sys.executable,
+            "-m",
+            "celery",
+            "-A",
+            "tasks",
+            "worker",
+            "-c2",
+            "-l",
+            "info",
+            "-f",
+            "log",
+            "--without-mingle",
+            "--without-gossip",
+        ]
+        (self.processes.folder / "log").write_text("")
+        process = self.processes.start(
+            *command, *options, env={**os.environ, "REDIS": self.url, **variables}
+        )
+        eventually(lambda: " ready." in self.log())
+        return process
+
+    def log(self):
+        return (self.processes.folder / "log").read_text()
+
+    def send(self, *args, name="work", **options):
+        return self.app.send_task(name, args, **options)
+
+    def fresh(self, result):
+        return self.app.AsyncResult(result.id)
+
+    def queued(self):
+        return self.app.backend.client.llen("celery")
+
+
+@pytest.fixture
+def queue(processes):
+    queue = Queue(processes)
+    yield queue
+    # Results that are collected later would try to unsubscribe from a Redis that is gone.
+    queue.app.backend.remove_pending_result = lambda result: None
+    queue.app.backend.result_consumer.stop()
+    queue.app.close()
+
+
+@pytest.fixture
+def job(operator):
+    with killcord.connect("jobs/7") as guard:
+        yield guard.grant()
+
+
+def final(result):
+    eventually(result.ready)
+    return result.state
+
+
+@pytest.mark.parametrize("fate", ["offline", "restarted", "killed"])
+@pytest.mark.parametrize(("switch", "expected"), [("revoke", 20), ("killcord", 0)])
+def test_beside_celerys_own_revoke(operator, queue, job, fate, switch, expected):
+    """`docs/python.md` has this as a table."""
+    plain = {"PLAIN": "1"} if switch == "revoke" else {}
+    options = ["--statedb", "state"] if fate == "killed" else []
+    if fate != "offline":
+        consumer = queue.consumer(*options, **plain)
+    with job:
+        results = [queue.send(number, queue="later") for number in range(20)]
+    if switch == "revoke":
+        queue.app.control.revoke([result.id for result in results])
+        eventually(lambda: fate == "offline" or "flagged as revoked" in queue.log())
+    else:
+        assert operator.stop("jobs/7")["state"] == "stopped"
+        operator.resume("jobs/7")
+    if fate == "restarted":
+        consumer.terminate()
+        consumer.wait()
+    elif fate == "killed":
+        queue.processes.kill(consumer)
+    queue.consumer("-Q", "later", *options, **plain)
+    eventually(
+        lambda: (
+            {result.state for result in map(queue.fresh, results)}
+            == {"SUCCESS" if expected else "REVOKED"}
+        )
+    )
+    assert len(queue.effects.lines()) == expected
+    if not expected:
+        with pytest.raises(TaskRevokedError, match="stopped at epoch 2, on jobs/7"):
+            results[0].get()
+
+
+@pytest.mark.parametrize("then", ["child", "link", "retry", "check"])
+def test_what_a_task_starts_inherits_its_ticket(operator, queue, job, then):
+    queue.consumer()
+    with job:
+        steps = [
+            queue.app.signature("gate", [then]),
+            *[queue.app.signature("work")] * 2 * (then == "link"),
+        ]
+        result = chain(*steps, app=queue.app).delay()
+    eventually(queue.effects.lines)
+    verdict = operator.stop("jobs/7", timeout=1.5)
+    assert verdict["state"] == "fenced"
+    operator.resume("jobs/7")
+    (queue.processes.folder / "open").touch()
+    if then == "child":
+        assert final(result) == "SUCCESS"
+        result = queue.app.AsyncResult(result.result)
+    assert (final(result), queue.effects.lines()) == ("REVOKED", ["gate"])
+    assert operator.verdict(verdict["epoch"], wait=30)["state"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("hold", "options", "late"),
+    [("stop", [], {}), ("pause", [], {"LATE": "1"}), ("stop", ["-P", "threads"], {})],
+)
+def test_a_consumer_that_is_stopped_or_held_loses_nothing(
+    operator, queue, job, hold, options, late
+):
+    consumer = queue.consumer(*options, **late)
+    assert getattr(operator, hold)("prod/consumer")["state"] == "stopped"
+    with job:
+        results = [queue.send(number) for number in range(10)]
+        both = chord([queue.app.signature("work", [text]) for text in "ab"], app=queue.app)(
+            queue.app.signature("work")
+        )
+    eventually(lambda: time.sleep(1.5) or queue.queued() == 12)
+    assert not queue.effects.lines()
+    operator.resume("prod/consumer")
+    assert {final(result) for result in [*results, both]} == {"SUCCESS"}
+    assert len(queue.effects.lines()) == 13
+    consumer.terminate()
+    consumer.wait()
+    eventually(lambda: operator.status("prod")["workers"] == [])
+
+
+def test_a_paused_task_waits_without_keeping_others_waiting(operator, queue, job):
+    queue.consumer()
+    operator.pause("jobs/7")
+    with job:
+        paused = [queue.send("paused") for _ in range(5)]
+    assert final(queue.send("backlog")) == "SUCCESS"
+    assert queue.effects.lines() == ["backlog"]
+    assert "has no ticket" in queue.log()
+    operator.resume("jobs/7")
+    assert {final(result) for result in paused} == {"SUCCESS"}
+
+
+def test_a_task_beyond_the_token_stays_queued_and_tickets_can_be_required(queue, job):
+    token = killcord_command("token", "create", "narrow", "--role", "worker", "--scope", "prod")
+    narrow = queue.consumer(KILLCORD_TOKEN=token, STRICT="1")
+    with job:
+        beyond = queue.send("beyond")
+    for headers in {}, {"killcord_ticket": "kc1.damaged"}:
+        assert final(queue.send("bare", headers=headers)) == "REVOKED"
+    eventually(lambda: "stays queued" in queue.log() and "jobs/7" in queue.log())
+    narrow.terminate()
+    narrow.wait()
+    assert (beyond.state, queue.effects.lines()) == ("PENDING", [])
+    queue.consumer()
+    assert (final(beyond), queue.effects.lines()) == ("SUCCESS", ["beyond"])
