@@ -54,6 +54,8 @@ pub enum Command {
     /// Run any program under a guard
     #[command(after_help = RUN_STATUSES)]
     Run(Run),
+    /// Stand in front of model APIs and MCP servers, holding their keys
+    Gateway(Gateway),
     /// End all work in a scope, and prove it
     #[command(after_help = HOLD_STATUSES)]
     Stop {
@@ -171,6 +173,18 @@ pub struct Serve {
     /// The one port for the API and the workers
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7117")]
     pub listen: String,
+    #[command(flatten)]
+    pub tls: TlsArgs,
+    /// How long later stops go on waiting for a lost worker
+    #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
+    pub forget_after: Duration,
+    /// How many workers one token may have, not counting the lost
+    #[arg(long, value_name = "N", default_value_t = limits::DEFAULT_ENTRIES_PER_TOKEN)]
+    pub workers_per_token: usize,
+}
+
+#[derive(Args)]
+pub struct TlsArgs {
     /// Serve TLS, with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
@@ -180,12 +194,43 @@ pub struct Serve {
     /// Allow listening beyond loopback without TLS, although tokens then cross the network unencrypted
     #[arg(long)]
     pub insecure_plaintext: bool,
-    /// How long later stops go on waiting for a lost worker
-    #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
-    pub forget_after: Duration,
-    /// How many workers one token may have, not counting the lost
-    #[arg(long, value_name = "N", default_value_t = limits::DEFAULT_ENTRIES_PER_TOKEN)]
-    pub workers_per_token: usize,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("routes").required(true).args(["config", "upstream"])))]
+pub struct Gateway {
+    /// A TOML file of routes
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The one upstream, such as https://api.openai.com
+    #[arg(long, value_name = "URL")]
+    pub upstream: Option<String>,
+    /// The variable that holds its real key
+    #[arg(long, value_name = "VAR", conflicts_with = "config")]
+    pub upstream_key_env: Option<String>,
+    /// It is an MCP server: inspect every request, whatever its path and headers
+    #[arg(long, conflicts_with = "config")]
+    pub mcp: bool,
+    /// Where agents connect [default: the file's `listen`, or 127.0.0.1:7118]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    #[command(flatten)]
+    pub tls: TlsArgs,
+    /// A scope of all that passes this gateway, such as its zone
+    #[arg(long, value_parser = Scope::parse)]
+    pub scope: Vec<Scope>,
+    /// What operators see [default: `gateway@`, the host and process id]
+    #[arg(long, value_parser = |typed: &str| text::name("name", typed))]
+    pub name: Option<String>,
+    /// How long it forwards without hearing from a controller
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = lease)]
+    pub lease: Duration,
+    /// How long requests have to finish after SIGTERM; a second signal cuts them at once
+    #[arg(long, value_name = "D", default_value = "10m", value_parser = parse_duration)]
+    pub drain: Duration,
+    /// [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<std::num::NonZero<usize>>,
 }
 
 #[derive(Args)]

@@ -8,7 +8,7 @@ use killcord::internal::random;
 use killcord_proto::api::{Code, HoldRequest, Verdict, Wait};
 use killcord_proto::ledger::HoldKind;
 use killcord_proto::scope;
-use killcord_proto::tally::Proof;
+
 use tokio::time::{sleep, timeout};
 
 use crate::args::{self, Hold};
@@ -64,12 +64,7 @@ pub async fn hold(client: &Client, kind: HoldKind, args: Hold, now: bool, out: O
     if !verdict.matched && verdict.is_settled() {
         warn_unmatched(client, &verdict);
     }
-    Ok(match verdict.state {
-        Proof::Stopped if verdict.matched || args.allow_unmatched => Exit::Done,
-        Proof::Stopped => Exit::Unmatched,
-        Proof::Fenced => Exit::Fenced,
-        Proof::Committed => Exit::Committed,
-    })
+    Ok(verdict::exit(&verdict, args.allow_unmatched))
 }
 
 async fn commit(
@@ -102,7 +97,7 @@ fn command_line(kind: HoldKind, request: &HoldRequest) -> String {
 }
 
 /// Returns the last verdict that a controller gave, which is true even if it has since risen.
-async fn await_verdict(
+pub async fn await_verdict(
     client: &Client,
     mut verdict: Verdict,
     deadline: Option<Instant>,

@@ -7,9 +7,9 @@ use anyhow::bail;
 use killcord::Epoch;
 use killcord::internal::client::{Call, Client};
 use killcord_proto::api::{Log, LogLine, LogQuery};
-use killcord_proto::ledger::HoldKind;
+
 use killcord_proto::limits;
-use killcord_proto::tally::Proof;
+
 use killcord_proto::time::millis;
 
 use crate::args;
@@ -44,9 +44,7 @@ pub async fn log(client: &Client, args: args::Log, out: Output) -> Outcome {
             if !print(&line, out) {
                 return Ok(Exit::Done);
             }
-            let may_rise = line.verdict.as_ref().is_some_and(|v| {
-                v.state != Proof::Stopped && !(v.lifted && v.kind == HoldKind::Pause)
-            });
+            let may_rise = line.verdict.as_ref().is_some_and(|verdict| !verdict.is_final());
             if may_rise {
                 watched.push_front(line);
                 watched.truncate(WATCHED);
@@ -99,7 +97,7 @@ async fn risen(client: &Client, watched: &mut VecDeque<LogLine>) -> Vec<LogLine>
             Ok(verdict) if Some(verdict.state) > known => {
                 risen.push(LogLine { verdict: Some(verdict), ..line })
             }
-            Ok(verdict) if verdict.lifted && verdict.kind == HoldKind::Pause => {}
+            Ok(verdict) if verdict.is_final() => {}
             _ => watched.push_back(line),
         }
     }

@@ -4,9 +4,11 @@ mod args;
 mod demo;
 mod doctor;
 mod exit;
+mod gateway;
 mod grants;
 mod history;
 mod hold;
+mod listening;
 mod log;
 mod offline;
 mod output;
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
 fn dispatch(command: Command, out: Output) -> Outcome {
     match command {
         Command::Serve(args) => serve::serve(args, out),
+        Command::Gateway(args) => call(async |client| gateway::gateway(client, args, out).await),
         Command::Run(args) => run::run(args),
         Command::Restore(args) => block_on(history::restore(args, out)),
         Command::Migrate(args) => block_on(offline::migrate(args, out)),

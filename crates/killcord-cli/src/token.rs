@@ -8,6 +8,7 @@ use killcord_proto::time::millis;
 use crate::args::Token;
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output};
+use crate::{hold, verdict};
 
 pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
     match action {
@@ -55,14 +56,24 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
             });
         }
         Token::Revoke { name } => {
-            let revoked: Recorded =
+            let mut revoked: Recorded =
                 client.call(&Call::delete(&format!("/v1/tokens/{name}"))).await?;
+            if let Some(first) = revoked.verdict.take() {
+                revoked.verdict = Some(hold::await_verdict(client, first, None).await);
+            }
             out.result(&revoked, || {
-                output::line(format_args!(
-                    "revoked {name} at epoch {}; its workers are held within a lease",
-                    revoked.epoch
-                ));
+                let next = if revoked.verdict.is_none() {
+                    "; its workers are held within a lease"
+                } else {
+                    ""
+                };
+                output::line(format_args!("revoked {name} at epoch {}{next}", revoked.epoch));
+                revoked.verdict.iter().for_each(|gateways| verdict::print(gateways, false));
             });
+            if let Some(gateways) = &revoked.verdict {
+                verdict::advise(gateways);
+                return Ok(verdict::exit(gateways, true));
+            }
         }
     }
     Ok(Exit::Done)

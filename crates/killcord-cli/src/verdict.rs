@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
+use crate::exit::Exit;
 use killcord::Epoch;
 use killcord::internal::client::{Call, Client, ClientError};
 use killcord_proto::api::{Counts, Verdict, VerdictQuery};
-use killcord_proto::ledger::HoldKind;
 use killcord_proto::tally::{Proof, Standing};
 use killcord_proto::text::{Plain, some_of};
 use killcord_proto::time::{brief, millis};
@@ -88,10 +88,19 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     }
 }
 
+pub fn exit(verdict: &Verdict, allow_unmatched: bool) -> Exit {
+    match verdict.state {
+        Proof::Stopped if verdict.matched || allow_unmatched => Exit::Done,
+        Proof::Stopped => Exit::Unmatched,
+        Proof::Fenced => Exit::Fenced,
+        Proof::Committed => Exit::Committed,
+    }
+}
+
 /// What to do about the unconfirmed.
 pub fn advise(verdict: &Verdict) {
     let (Counts { waiting, lapsed, draining, .. }, epoch) = (verdict.counts, verdict.epoch);
-    if verdict.state == Proof::Stopped || (verdict.lifted && verdict.kind == HoldKind::Pause) {
+    if verdict.is_final() {
         return;
     }
     if waiting > 0 {

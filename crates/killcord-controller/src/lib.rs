@@ -16,6 +16,7 @@ use killcord_proto::state::State;
 use tokio::net::TcpListener;
 
 pub use crate::http::listen;
+pub use crate::linux::raise_file_limit;
 pub use crate::tls::Tls;
 
 /// Serves until the future is dropped. There is nothing to shut down: a controller may end at any

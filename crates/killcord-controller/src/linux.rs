@@ -19,7 +19,7 @@ pub(crate) fn now() -> Now {
 }
 
 /// Each worker is a connection, and the usual soft limit is 1,024 files. Returns the new limit.
-pub(crate) fn raise_file_limit() -> u64 {
+pub fn raise_file_limit() -> u64 {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)

@@ -13,6 +13,10 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 pub struct Tls(pub(crate) TlsAcceptor);
 
 impl Tls {
+    pub fn config(&self) -> ServerConfig {
+        (**self.0.config()).clone()
+    }
+
     /// Both files are PEM. The first may hold a chain, with the controller's certificate first.
     pub fn load(certificate: &Path, key: &Path) -> Result<Self, String> {
         let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);

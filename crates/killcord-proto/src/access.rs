@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Code, Problem, TokenInfo};
 use crate::ids::{Digest, Epoch};
+use crate::ledger::{AgentToken, Record};
 use crate::roster::{Entry, Spec};
 use crate::scope::{self, Scope};
 use crate::text;
 use crate::time::WallTime;
+use crate::wire::{Agent, Notice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,6 +35,7 @@ pub enum Permission {
     Check,
     Hold,
     Resume,
+    Drill,
     Work,
     Administer,
 }
@@ -53,10 +56,10 @@ impl Role {
     }
 
     fn may(self, permission: Permission) -> bool {
-        use Permission::{Check, Hold, Resume, View, Work};
+        use Permission::{Check, Drill, Hold, Resume, View, Work};
         match self {
             Self::Admin => true,
-            Self::Operator => matches!(permission, View | Check | Hold | Resume),
+            Self::Operator => matches!(permission, View | Check | Hold | Resume | Drill),
             Self::Stopper => matches!(permission, View | Check | Hold),
             Self::Viewer => matches!(permission, View | Check),
             Self::Worker => matches!(permission, Work | Check),
@@ -89,6 +92,7 @@ impl Permission {
             Self::Check => "check",
             Self::Hold => "stop or pause",
             Self::Resume => "resume",
+            Self::Drill => "drill",
             Self::Work => "join or take tickets",
             Self::Administer => "administer",
         }
@@ -176,6 +180,10 @@ impl Token {
         TokenInfo { name, role, scopes, created_at, overlap_until, token: None }
     }
 
+    pub(crate) fn agent(&self) -> Option<AgentToken> {
+        (self.role == Role::Agent).then(|| AgentToken { id: self.id, scopes: self.scopes.clone() })
+    }
+
     pub fn is_unlimited_admin(&self) -> bool {
         self.role == Role::Admin && self.scopes.is_empty()
     }
@@ -208,6 +216,21 @@ impl Tokens {
         self.by_id.get(&id)
     }
 
+    /// What a gateway is told of a record about an agent's token. It is the token as it is now, so an
+    /// old record never brings back a secret that has since ended.
+    pub(crate) fn notice(&self, record: &Record, spec: &Spec) -> Option<Notice> {
+        let token =
+            self.get(record.agent_token().filter(|(_, scopes)| spec.serves_agent(scopes))?.0)?;
+        let hashes = token.hashes().filter(|_| !token.revoked).collect();
+        Some(Notice::Agent(Arc::new(Agent {
+            epoch: record.epoch,
+            token: token.id,
+            name: token.name.clone(),
+            scopes: token.scopes.clone(),
+            hashes,
+        })))
+    }
+
     pub fn with_hash(&self, hash: Digest) -> Option<&Token> {
         self.get(*self.by_hash.get(&hash)?)
     }
@@ -218,6 +241,10 @@ impl Tokens {
 
     pub fn valid(&self) -> impl ExactSizeIterator<Item = &Token> {
         self.valid_by_name.values().map(|id| &self.by_id[id])
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = &Token> {
+        self.valid().filter(|token| token.role == Role::Agent)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Token> {

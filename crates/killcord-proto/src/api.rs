@@ -2,6 +2,7 @@
 //!
 //! Requests hold scopes as typed, so that their errors are the same as on the command line.
 
+use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::Role;
 use crate::ids::{Epoch, LedgerId, Serial};
 use crate::is_default;
-use crate::ledger::{Author, HoldKind, Record};
+use crate::ledger::{Author, Record};
 use crate::roster::Presence;
 use crate::scope::Scope;
 use crate::tally::{Proof, Standing};
@@ -107,11 +108,31 @@ impl Counts {
     }
 }
 
+/// The records that have a verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Stop,
+    Pause,
+    Drill,
+    /// A change to an agent's token, whose name is the verdict's `id`.
+    Token,
+    /// A kind from a newer controller.
+    #[serde(other)]
+    Record,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["stop", "pause", "drill", "token change", "record"][*self as usize])
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub epoch: Epoch,
     pub id: Arc<str>,
-    pub kind: HoldKind,
+    pub kind: Kind,
     pub scope: Scope,
     pub lifted: bool,
     /// Whether it overrides grace periods.
@@ -141,8 +162,16 @@ pub struct Verdict {
 impl Verdict {
     /// Whether waiting longer is no use.
     pub fn is_settled(&self) -> bool {
-        self.counts.waiting + self.counts.draining == 0
-            || (self.lifted && self.kind == HoldKind::Pause)
+        self.counts.waiting + self.counts.draining == 0 || self.is_final()
+    }
+
+    /// Whether it can never change again.
+    pub fn is_final(&self) -> bool {
+        match self.kind {
+            Kind::Pause if self.lifted => true,
+            Kind::Drill => self.counts.waiting == 0,
+            _ => self.state == Proof::Stopped,
+        }
     }
 }
 
@@ -345,4 +374,13 @@ pub struct RecoverRequest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recorded {
     pub epoch: Epoch,
+    /// The gateways' answers so far, when an agent's token is revoked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+}
+
+impl From<Epoch> for Recorded {
+    fn from(epoch: Epoch) -> Self {
+        Self { epoch, verdict: None }
+    }
 }

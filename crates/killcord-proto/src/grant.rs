@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::ids::{Epoch, LedgerId};
+use crate::ids::{Digest, Epoch, LedgerId};
 use crate::limits;
 use crate::refusal::{GrantError, Refusal};
 use crate::scope::Scope;
@@ -13,6 +13,8 @@ use crate::scope::Scope;
 pub struct Grant {
     ledger: LedgerId,
     scopes: Arc<[(Scope, Epoch)]>,
+    /// At a gateway: the hash of the agent's secret, without which the grant is void.
+    pub(crate) credential: Option<Arc<Digest>>,
 }
 
 impl Grant {
@@ -29,7 +31,7 @@ impl Grant {
         if oldest.len() > limits::SCOPES_PER_LIST {
             return Err(GrantError::TooManyScopes);
         }
-        Ok(Self { ledger, scopes: oldest.into_iter().collect() })
+        Ok(Self { ledger, scopes: oldest.into_iter().collect(), credential: None })
     }
 
     /// A grant that any stop on either of the two refuses.

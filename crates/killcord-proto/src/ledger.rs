@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::Role;
+use crate::access::{Role, Tokens};
+use crate::api::Kind;
 use crate::head::Tip;
 use crate::ids::{Digest, Epoch, LedgerId};
 use crate::index::ScopeIndex;
@@ -61,9 +62,23 @@ pub enum Event {
     TokenRotated {
         name: String,
         overlap_ms: u64,
+        #[serde(default, skip_serializing_if = "is_default")]
+        agent: Option<AgentToken>,
+    },
+    /// The end of a rotation's overlap.
+    OldSecretEnded {
+        name: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        agent: Option<AgentToken>,
     },
     TokenRevoked {
         name: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        agent: Option<AgentToken>,
+    },
+    /// Takes a stop's path, and holds no work.
+    Drill {
+        scope: Scope,
     },
     /// Workers taken off the roster: on somebody's word, or after `--forget-after`.
     Forget {
@@ -78,6 +93,13 @@ pub enum Event {
     /// Lets an older client read a newer controller's log. Never stored.
     #[serde(other)]
     Unknown,
+}
+
+/// Set when a record changes an agent's token, which gateways must then hear of.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AgentToken {
+    pub id: Epoch,
+    pub scopes: Vec<Scope>,
 }
 
 /// Who did something, and why.
@@ -150,6 +172,34 @@ impl Record {
         Some((id, Hold { epoch: self.epoch, kind, scope: scope.clone(), reason, now }))
     }
 
+    /// The id and scopes of the agent's token that this creates or changes.
+    pub(crate) fn agent_token(&self) -> Option<(Epoch, &[Scope])> {
+        match &self.event {
+            Event::TokenCreated { role: Role::Agent, scopes, .. } => Some((self.epoch, scopes)),
+            Event::TokenRotated { agent, .. }
+            | Event::OldSecretEnded { agent, .. }
+            | Event::TokenRevoked { agent, .. } => {
+                agent.as_ref().map(|agent| (agent.id, agent.scopes.as_slice()))
+            }
+            _ => None,
+        }
+    }
+
+    /// The kind, id and scope that its verdict shows, if it is a kind that has one.
+    pub(crate) fn subject(&self) -> Option<(Kind, Arc<str>, &Scope)> {
+        match &self.event {
+            Event::Stop { scope, id, .. } => Some((Kind::Stop, id.clone(), scope)),
+            Event::Pause { scope, id } => Some((Kind::Pause, id.clone(), scope)),
+            Event::Drill { scope } => Some((Kind::Drill, format!("{:?}", self.hash).into(), scope)),
+            Event::TokenCreated { name, .. }
+            | Event::TokenRotated { name, .. }
+            | Event::TokenRevoked { name, .. } => {
+                Some((Kind::Token, name.as_str().into(), self.agent_token()?.1.first()?))
+            }
+            _ => None,
+        }
+    }
+
     /// One line that says what, who and why, safe for a terminal or a log.
     pub fn summary(&self) -> String {
         let what = match &self.event {
@@ -163,11 +213,13 @@ impl Record {
             Event::TokenCreated { name, role, scopes } => {
                 format!("create token {name} ({role} on {})", scope::list(scopes))
             }
-            Event::TokenRotated { name, overlap_ms } => format!(
+            Event::Drill { scope } => format!("drill {scope}"),
+            Event::OldSecretEnded { name, .. } => format!("end an old secret of token {name}"),
+            Event::TokenRotated { name, overlap_ms, .. } => format!(
                 "rotate token {name}, with an overlap of {}",
                 brief(Duration::from_millis(*overlap_ms))
             ),
-            Event::TokenRevoked { name } => format!("revoke token {name}"),
+            Event::TokenRevoked { name, .. } => format!("revoke token {name}"),
             Event::Forget { workers, .. } => format!("forget {}", text::some_of(workers.iter())),
             Event::Recover { retired, ledger } => {
                 format!("recover: ledger {ledger} succeeds {retired}")
@@ -242,11 +294,13 @@ impl Ledger {
         &self.in_force
     }
 
-    /// The scope of a stop or a pause, or those of whatever a resume lifts.
+    /// Where the workers are that must hear of the record.
     pub fn scopes_of<'a>(&'a self, record: &'a Record) -> impl Iterator<Item = &'a Scope> {
         let lifts: &[Epoch] = if let Event::Resume { lifts } = &record.event { lifts } else { &[] };
         let lifted = lifts.iter().filter_map(|&epoch| self.get(epoch)?.held_scope());
-        record.held_scope().into_iter().chain(lifted)
+        let drilled = if let Event::Drill { scope } = &record.event { Some(scope) } else { None };
+        let agents = record.agent_token().into_iter().flat_map(|(_, scopes)| scopes);
+        record.held_scope().into_iter().chain(lifted).chain(drilled).chain(agents)
     }
 
     /// The stops, pauses and resumes at, above or beneath `scope`, in no order.
@@ -272,12 +326,20 @@ impl Ledger {
             let lifts: Vec<_> = lifts.iter().copied().filter(heard).collect();
             return (!lifts.is_empty()).then_some(Notice::Resume { epoch: record.epoch, lifts });
         }
+        if let Event::Drill { scope } = &record.event {
+            return concerns(scope).then_some(Notice::Drill { epoch: record.epoch });
+        }
         record.held_scope().filter(|scope| concerns(scope))?;
         Some(Notice::Hold(Arc::new(record.hold()?.1)))
     }
 
     /// One frame's worth of what concerns `spec` after `after`, and the epoch that it reaches.
-    pub(crate) fn notices(&self, spec: &Spec, after: Epoch) -> (Vec<Notice>, Epoch) {
+    pub(crate) fn notices(
+        &self,
+        spec: &Spec,
+        after: Epoch,
+        tokens: &Tokens,
+    ) -> (Vec<Notice>, Epoch) {
         // Reading on is quickest for a worker that is nearly current or hears most records. The
         // index is for the rest: a narrow worker joining a long ledger.
         const READ_AHEAD: usize = 16 * limits::NOTICES_PER_FRAME;
@@ -291,7 +353,10 @@ impl Ledger {
         let notices: Vec<_> = near
             .iter()
             .chain(indexed)
-            .filter_map(|record| self.notice(record, |scope| spec.is_concerned_by(scope)))
+            .filter_map(|record| {
+                self.notice(record, |scope| spec.is_concerned_by(scope))
+                    .or_else(|| tokens.notice(record, spec))
+            })
             .take(limits::NOTICES_PER_FRAME)
             .collect();
         let last_of_full_frame = notices.get(limits::NOTICES_PER_FRAME - 1);

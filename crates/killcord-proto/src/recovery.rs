@@ -51,7 +51,7 @@ pub fn replace_admin(
     let (token, event) = match first.filter(|token| token.is_unlimited_admin()) {
         Some(lost) => (
             lost.rotated(secret_hash, Duration::ZERO, at),
-            Event::TokenRotated { name: FIRST_ADMIN.into(), overlap_ms: 0 },
+            Event::TokenRotated { name: FIRST_ADMIN.into(), overlap_ms: 0, agent: None },
         ),
         None => {
             let name =

@@ -32,6 +32,10 @@ pub enum Refusal {
     #[error("the ticket is from epoch {ticket}, but the ledger ends at {known}")]
     #[non_exhaustive]
     Ahead { ticket: Epoch, known: Epoch },
+    /// At a gateway: the agent's token is unknown, or has been revoked.
+    #[error("the key is not a valid agent token here")]
+    #[doc(hidden)]
+    UnknownAgent,
     /// The guard was closed, or belongs to the process that this one was forked from.
     #[error("the guard is closed")]
     Closed,

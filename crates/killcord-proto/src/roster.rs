@@ -30,6 +30,9 @@ pub struct Spec {
     /// The hash of the credential that a supervisor gives its tree.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tree_secret_hash: Option<Digest>,
+    /// It acts for agents, and so is told of their tokens. It needs no scope of its own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gateway: bool,
 }
 
 impl Spec {
@@ -54,13 +57,19 @@ impl Spec {
         self.interests().any(|own| own.overlaps(scope))
     }
 
+    /// Whether this is a gateway that may act for an agent with these scopes.
+    pub fn serves_agent(&self, scopes: &[Scope]) -> bool {
+        self.gateway && scopes.iter().all(|scope| self.interests().any(|own| own.covers(scope)))
+    }
+
     pub fn validate(&self, max_lease: Duration) -> Result<(), String> {
         for label in [&self.name].into_iter().chain(&self.containment) {
             if text::name("worker's name or containment", label)? != *label {
                 return Err("a worker's name or containment has white space around it".into());
             }
         }
-        if self.scopes.is_empty() || self.scopes.iter().any(Scope::is_root) {
+        let placed = !self.scopes.is_empty() || (self.gateway && !self.watch.is_empty());
+        if !placed || self.scopes.iter().any(Scope::is_root) {
             return Err("a worker needs at least one scope, and the root is not one".into());
         }
         if self.scopes.len().max(self.watch.len()) > limits::SCOPES_PER_LIST {
@@ -115,10 +124,9 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Whether this is the entry that stands for all the workers of a retired ledger. No token
-    /// made it, and no real worker is without scopes.
+    /// Whether this is the entry that stands for all the workers of a retired ledger. No token made it.
     pub fn stands_for_lost_roster(&self) -> bool {
-        self.spec.scopes.is_empty()
+        self.token == Epoch(0)
     }
 
     fn counts_against_token(&self) -> bool {

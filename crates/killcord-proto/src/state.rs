@@ -10,6 +10,7 @@ use crate::ids::{Digest, Epoch, LedgerId, Revision, Serial, WorkerId};
 use crate::index::remove_from_set;
 use crate::ledger::Ledger;
 use crate::roster::Roster;
+use crate::scope::Scope;
 use crate::store::{Change, Counters, FORMAT, Identity, Key, Row, Snapshot, Write};
 use crate::tally::{Standing, Tally};
 use crate::view::View;
@@ -164,6 +165,17 @@ impl State {
              The whole fleet is held until an admin runs `killcord recover`",
             head.epoch, head.ledger
         )))
+    }
+
+    /// Whether `scope` covers a worker's own scope or an agent's token. A watched root is no match.
+    pub(crate) fn matches(&self, scope: &Scope, concerned: &BTreeSet<Serial>) -> bool {
+        let workers = concerned
+            .iter()
+            .filter_map(|&serial| self.roster.get(serial))
+            .flat_map(|entry| &entry.spec.scopes);
+        workers
+            .chain(self.tokens.agents().flat_map(|token| &token.scopes))
+            .any(|own| scope.covers(own))
     }
 
     pub fn tally(&self, epoch: Epoch) -> Option<&Arc<Tally>> {

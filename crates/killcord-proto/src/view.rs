@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::grant::Grant;
-use crate::ids::{Epoch, LedgerId};
+use crate::ids::{Digest, Epoch, LedgerId};
 use crate::ledger::HoldKind;
 use crate::refusal::{GrantError, Refusal};
 use crate::scope::Scope;
-use crate::wire::{Hold, Notice};
+use crate::wire::{Agent, Hold, Notice};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct View {
@@ -16,6 +16,8 @@ pub struct View {
     epoch: Epoch,
     scopes: BTreeMap<Scope, History>,
     in_force: BTreeMap<Epoch, Scope>,
+    agents: BTreeMap<Epoch, Arc<Agent>>,
+    agents_by_hash: BTreeMap<Digest, Arc<Agent>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,7 +30,14 @@ struct History {
 
 impl View {
     pub fn new(ledger: LedgerId) -> Self {
-        Self { ledger, epoch: Epoch(0), scopes: BTreeMap::new(), in_force: BTreeMap::new() }
+        Self {
+            ledger,
+            epoch: Epoch(0),
+            scopes: BTreeMap::new(),
+            in_force: BTreeMap::new(),
+            agents: BTreeMap::new(),
+            agents_by_hash: BTreeMap::new(),
+        }
     }
 
     pub fn ledger(&self) -> LedgerId {
@@ -61,8 +70,26 @@ impl View {
                 self.in_force.insert(hold.epoch, hold.scope.clone());
             }
             Notice::Resume { lifts, .. } => lifts.iter().for_each(|&epoch| self.lift(epoch)),
+            Notice::Drill { .. } => {}
+            Notice::Agent(agent) => {
+                let former = self.agents.remove(&agent.token);
+                former
+                    .iter()
+                    .flat_map(|former| &former.hashes)
+                    .for_each(|hash| _ = self.agents_by_hash.remove(hash));
+                self.agents.extend(agent.hashes.first().map(|_| (agent.token, agent.clone())));
+                self.agents_by_hash.extend(agent.hashes.iter().map(|hash| (*hash, agent.clone())));
+            }
         }
         self.advance(notice.epoch());
+    }
+
+    pub fn agent(&self, credential: Digest) -> Option<&Arc<Agent>> {
+        self.agents_by_hash.get(&credential)
+    }
+
+    pub(crate) fn has_revoked(&self, grant: &Grant) -> bool {
+        grant.credential.as_ref().is_some_and(|hash| self.agent(**hash).is_none())
     }
 
     fn lift(&mut self, epoch: Epoch) {
@@ -88,6 +115,9 @@ impl View {
             grant.stamped_scopes().iter().find(|(_, taken)| *taken > self.epoch)
         {
             return Err(Refusal::Ahead { ticket, known: self.epoch });
+        }
+        if self.has_revoked(grant) {
+            return Err(Refusal::UnknownAgent);
         }
         let mut paused = None;
         for (history, taken) in self.histories(grant) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::Problem;
 use crate::head::{Head, Lineage, Tip};
-use crate::ids::{Epoch, WorkerId};
+use crate::ids::{Digest, Epoch, WorkerId};
 use crate::ledger::HoldKind;
 use crate::refusal::Refusal;
 use crate::roster::Spec;
@@ -170,7 +170,26 @@ pub struct Update {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Notice {
     Hold(Arc<Hold>),
-    Resume { epoch: Epoch, lifts: Vec<Epoch> },
+    Resume {
+        epoch: Epoch,
+        lifts: Vec<Epoch>,
+    },
+    Drill {
+        epoch: Epoch,
+    },
+    /// Sent only to gateways.
+    Agent(Arc<Agent>),
+}
+
+/// An agent's token. It takes the place of what was known of the same `token`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Agent {
+    pub epoch: Epoch,
+    pub token: Epoch,
+    pub name: Arc<str>,
+    pub scopes: Vec<Scope>,
+    /// Of its valid secrets. A revoked token has none.
+    pub hashes: Vec<Digest>,
 }
 
 /// A stop or a pause.
@@ -188,7 +207,8 @@ impl Notice {
     pub fn epoch(&self) -> Epoch {
         match self {
             Self::Hold(hold) => hold.epoch,
-            Self::Resume { epoch, .. } => *epoch,
+            Self::Resume { epoch, .. } | Self::Drill { epoch } => *epoch,
+            Self::Agent(agent) => agent.epoch,
         }
     }
 }

@@ -381,7 +381,7 @@ impl World {
             Event::Report(_, frozen) => {
                 match (process.tree.as_mut().filter(|tree| !tree.over), frozen) {
                     (Some(tree), Some(order)) if order >= tree.last_run => {
-                        machine.tree_frozen(tree.action)
+                        machine.frozen(tree.action)
                     }
                     (Some(tree), None) => {
                         tree.over = true;

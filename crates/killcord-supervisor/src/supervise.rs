@@ -133,6 +133,7 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
 
     let supervision = Supervision {
         parent: None,
+        gateway: false,
         grace,
         containment: Some(keeper.containment.to_string()),
         tree_secret_hash: Some(tree_secret.hash()),

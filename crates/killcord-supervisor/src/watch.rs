@@ -124,7 +124,7 @@ impl<'a> Watch<'a> {
         let id = action_id(self.action);
         match report {
             Report::Frozen { order } if order >= self.last_run && order > 0 => {
-                _ = with_worker(self.guard, |worker| worker.tree_frozen(id));
+                _ = with_worker(self.guard, |worker| worker.frozen(id));
 
                 self.terminal.as_mut().map(Terminal::take_back);
                 let newly = !std::mem::replace(&mut self.frozen, true);

@@ -34,9 +34,9 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub(crate) fn new(scope: &str) -> Self {
+    pub(crate) fn new(scopes: Vec<String>) -> Self {
         Self {
-            scopes: vec![scope.into()],
+            scopes,
             watch: Vec::new(),
             watch_all: false,
             name: None,
@@ -175,6 +175,7 @@ impl Builder {
             grace_ms: millis(self.supervision.grace),
             containment: self.supervision.containment.clone(),
             tree_secret_hash: self.supervision.tree_secret_hash,
+            gateway: self.supervision.gateway,
         };
         let given = self.ticket.as_deref().map(ticket::decode).transpose()?;
         let inherited = match (given, settings::inherited_ticket()?) {

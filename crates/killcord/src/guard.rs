@@ -26,7 +26,7 @@ pub struct Guard {
 impl Guard {
     /// Starts on the options for a worker with this scope.
     pub fn builder(scope: &str) -> Builder {
-        Builder::new(scope)
+        Builder::new(vec![scope.into()])
     }
 
     pub(crate) fn shared(&self) -> &Shared {

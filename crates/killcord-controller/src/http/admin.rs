@@ -17,6 +17,8 @@ use killcord_proto::time::parse_duration;
 
 use super::extract::{Body, Failure, Known, invalid};
 
+const GATEWAY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
+
 fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
@@ -81,7 +83,9 @@ async fn reveal(
     command: Command,
     secret: String,
 ) -> Result<Json<TokenInfo>, Failure> {
-    caller.record(command, None).await?;
+    let epoch = caller.record(command, None).await?;
+    // An agent's key should work at the gateways by the time that anybody has it.
+    _ = tokio::time::timeout(GATEWAY_PATIENCE, caller.engine.settled(epoch)).await;
     let info = caller.engine.peek(|controller, _| {
         controller.state().caller(Digest::of(&secret)).map(|own| own.token.info())
     })?;
@@ -93,16 +97,21 @@ pub(super) async fn revoke_token(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Recorded>, Failure> {
     let name = token_name(&name.map_err(invalid)?).map_err(invalid)?;
-    Ok(Json(Recorded { epoch: caller.record(Command::RevokeToken { name }, None).await? }))
+    let epoch = caller.record(Command::RevokeToken { name }, None).await?;
+    _ = tokio::time::timeout(GATEWAY_PATIENCE, caller.engine.settled(epoch)).await;
+    let verdict = caller
+        .engine
+        .peek(|controller, now| controller.verdict(caller.credential, epoch, now.boot).ok());
+    Ok(Json(Recorded { epoch, verdict }))
 }
 
 pub(super) async fn forget(
     caller: Known,
     Body(request): Body<ForgetRequest>,
 ) -> Result<Json<Recorded>, Failure> {
-    Ok(Json(Recorded {
-        epoch: caller.record(Command::Forget { serials: request.serials }, request.reason).await?,
-    }))
+    Ok(Json(
+        caller.record(Command::Forget { serials: request.serials }, request.reason).await?.into(),
+    ))
 }
 
 pub(super) async fn recover(
@@ -114,7 +123,7 @@ pub(super) async fn recover(
         successor: LedgerId(random()),
         force: request.force,
     };
-    Ok(Json(Recorded { epoch: caller.record(command, request.reason).await? }))
+    Ok(Json(caller.record(command, request.reason).await?.into()))
 }
 
 pub(super) async fn backup(caller: Known) -> Result<impl IntoResponse, Failure> {

@@ -14,7 +14,7 @@ use crate::recovery::{self, Succession};
 use crate::roster::Presence;
 use crate::scope::Scope;
 use crate::store::{Change, Row};
-use crate::tally::Tally;
+
 use crate::time::millis;
 use crate::{limits, text};
 
@@ -22,6 +22,7 @@ use crate::{limits, text};
 pub enum Command {
     Hold { kind: HoldKind, scope: Scope, id: Arc<str>, now: bool },
     Resume { epochs: Vec<Epoch> },
+    Drill { scope: Scope },
     CreateToken { name: String, role: Role, scopes: Vec<Scope>, secret_hash: Digest },
     RotateToken { name: String, secret_hash: Digest, overlap: Duration },
     RevokeToken { name: String },
@@ -68,7 +69,10 @@ pub(super) fn decide(
         from: text::cut(&request.from, limits::NAME_BYTES).into(),
         reason: text::cut(&request.reason, limits::REASON_BYTES).into(),
     };
-    let shares_a_write = matches!(request.command, Command::Hold { .. } | Command::Resume { .. });
+    let shares_a_write = matches!(
+        request.command,
+        Command::Hold { .. } | Command::Resume { .. } | Command::Drill { .. }
+    );
     if draft.sealed || !(shares_a_write || draft.is_empty()) {
         return Ok(Decision::NextWrite);
     }
@@ -83,6 +87,10 @@ pub(super) fn decide(
             hold(draft, *kind, scope, id, *now, author)
         }
         Command::Resume { epochs } => resume(draft, caller, epochs, author),
+        Command::Drill { scope } => {
+            caller.require_on(Permission::Drill, [scope])?;
+            Ok(announce(draft, scope, Event::Drill { scope: scope.clone() }, author))
+        }
         Command::CreateToken { name, role, scopes, secret_hash } => {
             create_token(draft, caller, name, *role, scopes, *secret_hash, author)
         }
@@ -130,25 +138,19 @@ fn hold(
         return Ok(Decision::NextWrite);
     }
 
-    // A worker that joins in this write or later is left out: its first view holds the stop.
-    let concerned = state.roster.concerned_by(scope);
-    let entries = || concerned.iter().filter_map(|&serial| state.roster.get(serial));
-    let agents = || state.tokens.valid().filter(|token| token.role == Role::Agent);
-    let matched = entries().any(|entry| entry.spec.scopes.iter().any(|own| scope.covers(own)))
-        || agents().any(|token| token.scopes.iter().any(|own| scope.covers(own)));
-    let lost = entries().filter(|entry| entry.presence == Presence::Lost);
-    let lapsed: BTreeSet<_> = lost.map(|entry| entry.serial).collect();
-
-    let (scope, id) = (scope.clone(), id.clone());
-    let epoch = match kind {
-        HoldKind::Stop => draft.record(Event::Stop { scope, id, now }, author),
-        HoldKind::Pause => draft.record(Event::Pause { scope, id }, author),
+    let event = match kind {
+        HoldKind::Stop => Event::Stop { scope: scope.clone(), id: id.clone(), now },
+        HoldKind::Pause => Event::Pause { scope: scope.clone(), id: id.clone() },
     };
-    let (waiting, concerned) = (&concerned - &lapsed, concerned.len());
-    draft
-        .tallies
-        .insert(epoch, Tally { epoch, concerned, matched, waiting, lapsed, ..Tally::default() });
-    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
+    Ok(announce(draft, scope, event, author))
+}
+
+/// Records something that every worker above or beneath `scope` must answer.
+fn announce(draft: &mut Draft, scope: &Scope, event: Event, author: Author) -> Decision {
+    let concerned = draft.state.roster.concerned_by(scope);
+    let (matched, epoch) = (draft.state.matches(scope, &concerned), draft.record(event, author));
+    draft.await_answers(epoch, concerned, matched);
+    Decision::Drafted(Outcome::Recorded(epoch))
 }
 
 fn resume(
@@ -173,11 +175,7 @@ fn resume(
         return Ok(Decision::NextWrite);
     }
     for pause in lifts.iter().filter(|hold| hold.kind == HoldKind::Pause) {
-        let tally = draft.tally(pause.epoch);
-        let named = |(serial, _)| Some((serial, state.roster.get(serial)?.spec.name.clone()));
-        tally.last_names =
-            tally.unconfirmed().filter_map(named).take(limits::NAMES_PER_VERDICT).collect();
-        tally.ended = true;
+        draft.end_verdict(pause.epoch);
     }
     let lifted: Vec<_> = lifts.iter().map(|hold| hold.epoch).collect();
     draft.lifted.extend(&lifted);
@@ -219,11 +217,31 @@ fn create_token(
         );
     }
     let scopes = scopes.to_vec();
-    let id = draft
-        .record(Event::TokenCreated { name: name.into(), role, scopes: scopes.clone() }, author);
-    let token = Token::new(id, name, role, scopes, secret_hash, draft.now.wall);
+    let token = Token::new(
+        draft.state.ledger.tip().epoch.next(),
+        name,
+        role,
+        scopes.clone(),
+        secret_hash,
+        draft.now.wall,
+    );
+    Ok(store_token(draft, token, Event::TokenCreated { name: name.into(), role, scopes }, author))
+}
+
+/// A change to an agent's token has a verdict, from the gateways that act for it.
+fn store_token(draft: &mut Draft, token: Token, event: Event, author: Author) -> Decision {
+    let (roster, epoch) = (&draft.state.roster, draft.record(event, author));
+    if token.role == Role::Agent {
+        let mut gateways = roster.concerned_by(&token.scopes[0]);
+        gateways.retain(|&serial| {
+            roster.get(serial).is_some_and(|entry| {
+                entry.spec.serves_agent(&token.scopes) || entry.stands_for_lost_roster()
+            })
+        });
+        draft.await_answers(epoch, gateways, true);
+    }
     draft.change(Change::Put(Row::Token(token.into())));
-    Ok(Decision::Drafted(Outcome::Recorded(id)))
+    Decision::Drafted(Outcome::Recorded(epoch))
 }
 
 /// The valid token with this name, if the caller may manage it.
@@ -252,10 +270,12 @@ fn rotate_token(
             "`{name}` has {most} old secrets, which is the limit; `--overlap 0s` ends them"
         )));
     }
-    let epoch = draft
-        .record(Event::TokenRotated { name: name.into(), overlap_ms: millis(overlap) }, author);
-    draft.change(Change::Put(Row::Token(token.into())));
-    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
+    let event = Event::TokenRotated {
+        name: name.into(),
+        overlap_ms: millis(overlap),
+        agent: token.agent(),
+    };
+    Ok(store_token(draft, token, event, author))
 }
 
 fn revoke_token(
@@ -272,9 +292,8 @@ fn revoke_token(
         );
         return Err(Code::Conflict.because(why));
     }
-    let epoch = draft.record(Event::TokenRevoked { name: name.into() }, author);
-    draft.change(Change::Put(Row::Token(Token { revoked: true, ..token.clone() }.into())));
-    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
+    let event = Event::TokenRevoked { name: name.into(), agent: token.agent() };
+    Ok(store_token(draft, Token { revoked: true, ..token.clone() }, event, author))
 }
 
 fn forget(

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use crate::head::Tip;
 use crate::ids::{Epoch, Serial, WorkerId};
 use crate::ledger::{Author, Event, Record};
-use crate::roster::Entry;
+use crate::limits;
+use crate::roster::{Entry, Presence};
 use crate::state::State;
 use crate::store::{Change, Counters, Key, Row};
 use crate::tally::{Standing, Tally};
@@ -66,6 +67,45 @@ impl<'a> Draft<'a> {
         self.tip = record.tip();
         self.change(Change::Put(Row::Record(record.into())));
         self.tip.epoch
+    }
+
+    /// Starts the verdict of a record in this draft. A worker that joins in this write or later is not
+    /// among the `concerned`: its first view holds the record.
+    pub fn await_answers(&mut self, epoch: Epoch, concerned: BTreeSet<Serial>, matched: bool) {
+        let is_lost = |serial: &Serial| {
+            self.state.roster.get(*serial).is_some_and(|entry| entry.presence == Presence::Lost)
+        };
+        let count = concerned.len();
+        let (lapsed, waiting) = concerned.into_iter().partition(is_lost);
+        self.tallies.insert(
+            epoch,
+            Tally { epoch, concerned: count, matched, waiting, lapsed, ..Tally::default() },
+        );
+    }
+
+    /// It never changes again, and keeps the names of those whose entries may go.
+    pub fn end_verdict(&mut self, epoch: Epoch) {
+        let (roster, tally) = (&self.state.roster, self.tally(epoch));
+        let named = |(serial, _)| Some((serial, roster.get(serial)?.spec.name.clone()));
+        tally.last_names =
+            tally.unconfirmed().filter_map(named).take(limits::NAMES_PER_VERDICT).collect();
+        tally.ended = true;
+    }
+
+    /// A drill from cron must not keep a dead worker's entry for ever.
+    pub fn end_settled_drills(&mut self) {
+        let new = self.changes.iter().filter_map(|change| {
+            if let Change::Put(Row::Record(record)) = change { Some(record) } else { None }
+        });
+        let records =
+            self.tallies.keys().filter_map(|&epoch| self.state.ledger.get(epoch)).chain(new);
+        let drills = records
+            .filter(|record| matches!(record.event, Event::Drill { .. }))
+            .map(|record| record.epoch);
+        let settled: Vec<_> = drills
+            .filter(|epoch| self.tallies[epoch].is_open() && self.tallies[epoch].is_settled())
+            .collect();
+        settled.into_iter().for_each(|epoch| self.end_verdict(epoch));
     }
 
     pub fn tally(&mut self, epoch: Epoch) -> &mut Tally {

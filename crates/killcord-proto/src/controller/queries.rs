@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::{Controller, nearest};
 use crate::access::{Caller, Permission, Role, Token};
 use crate::api::{
-    Checked, Code, Counts, GrantRequest, Introduction, Log, LogLine, LogQuery, Passage, Problem,
-    Status, StatusQuery, Ticket, TokenInfo, Unconfirmed, Verdict, WorkerStatus,
+    Checked, Code, Counts, GrantRequest, Introduction, Kind, Log, LogLine, LogQuery, Passage,
+    Problem, Status, StatusQuery, Ticket, TokenInfo, Unconfirmed, Verdict, WorkerStatus,
 };
 use crate::grant::Grant;
 use crate::ids::{Digest, Epoch};
@@ -89,8 +89,8 @@ impl Controller {
     ) -> Option<Verdict> {
         let state = &self.state;
         let (record, tally) = (state.ledger.get(epoch)?, state.tally(epoch)?);
-        let (id, hold) = record.hold()?;
-        let sees_all = caller.token.reaches(&hold.scope);
+        let (kind, id, scope) = record.subject()?;
+        let sees_all = caller.token.reaches(scope);
         let named = tally.unconfirmed().filter_map(|(serial, standing)| {
             let entry = state.roster.get(serial);
             let name =
@@ -108,11 +108,12 @@ impl Controller {
         let as_millis = |micros: Option<u64>| micros.map(|micros| (micros / 100) as f64 / 10.0);
         Some(Verdict {
             epoch,
-            id: id.clone(),
-            kind: hold.kind,
-            scope: hold.scope,
-            now: hold.now,
-            lifted: !state.ledger.in_force().contains(&epoch),
+            id,
+            kind,
+            scope: scope.clone(),
+            now: matches!(record.event, Event::Stop { now: true, .. }),
+            lifted: matches!(kind, Kind::Stop | Kind::Pause)
+                && !state.ledger.in_force().contains(&epoch),
             ledger: state.ledger_id(),
             matched: tally.matched,
             state: tally.proof(),
@@ -226,9 +227,10 @@ impl Controller {
         };
         let kept = |record: &&Arc<Record>| {
             let in_scope = match &record.event {
-                Event::Stop { .. } | Event::Pause { .. } | Event::Resume { .. } => {
-                    ledger.scopes_of(record).any(wanted)
-                }
+                Event::Stop { .. }
+                | Event::Pause { .. }
+                | Event::Resume { .. }
+                | Event::Drill { .. } => ledger.scopes_of(record).any(wanted),
                 Event::TokenCreated { scopes, .. } if scopes.iter().any(wanted) => true,
                 Event::Recover { .. } => true,
                 _ => scope.is_none() && caller.token.scopes.is_empty(),

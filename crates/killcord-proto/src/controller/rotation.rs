@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use super::draft::Draft;
 use crate::access::Token;
 use crate::ids::{Digest, Epoch};
+use crate::ledger::{Author, Event};
 use crate::store::{Change, Row};
 use crate::time::{BootTime, Now};
 
@@ -36,6 +37,8 @@ impl Overlaps {
         };
         let mut token = draft.state.tokens.get(id).expect("tokens are never deleted").clone();
         token.old_secrets.retain(|old| old.hash != hash);
+        let event = Event::OldSecretEnded { name: token.name.to_string(), agent: token.agent() };
+        draft.record(event, Author::controller("its overlap is over"));
         draft.change(Change::Put(Row::Token(token.into())));
     }
 }

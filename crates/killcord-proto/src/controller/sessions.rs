@@ -241,7 +241,7 @@ impl Controller {
     }
 
     fn update(&mut self, spec: &Spec, after: Epoch) -> Update {
-        let (records, through) = self.state.ledger.notices(spec, after);
+        let (records, through) = self.state.ledger.notices(spec, after, &self.state.tokens);
         Update { head: self.head(), after: after.min(through), through, records }
     }
 
@@ -264,6 +264,10 @@ impl Controller {
             let following = self.sessions[&connection].following.expect("a follower follows");
             let spec = self.state.roster.get(serial).expect("the index is current").spec.clone();
             let update = self.update(&spec, following.sent_through);
+            // Only gateways hear of agents' tokens.
+            if update.records.is_empty() {
+                continue;
+            }
             let session = self.sessions.get_mut(&connection).expect("a follower is connected");
             session.following = Some(Following { sent_through: update.through, ..following });
             self.send(connection, ToWorker::Push { entry: following.id, update });

@@ -178,6 +178,7 @@ impl Controller {
             self.overlaps.draft(&mut draft);
         }
         self.judge.stamp(&mut draft);
+        draft.end_settled_drills();
         let changes = draft.finish();
         if !changes.is_empty() {
             let write = Arc::new(Write { revision: self.state.revision.next(), changes });

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::grant::Grant;
 use crate::ids::{Epoch, LedgerId};
 use crate::ledger::HoldKind;
+use crate::view::View;
 use crate::wire::Hold;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,7 +18,8 @@ pub(super) enum Kind {
     Cooperating,
     /// A process tree, which calls no check and so may start anything while it runs.
     RunningTree,
-    FrozenTree,
+    /// A tree seen frozen, or a stream that a gateway holds.
+    Frozen,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -88,6 +90,16 @@ impl Actions {
         }
     }
 
+    /// The end of an agent's token is a stop on all that was begun with it.
+    pub fn cover_revoked(&mut self, view: &View) {
+        for (slot, action) in self.slots.iter_mut().enumerate() {
+            if let Some(action) = action.as_mut().filter(|action| view.has_revoked(&action.grant)) {
+                action.covered_by.insert(view.epoch(), HoldKind::Stop);
+                self.covered.insert(ActionId(slot));
+            }
+        }
+    }
+
     /// A stop goes on waiting for its actions after the resume. A pause does not. Returns whether
     /// an answer may now claim more.
     pub fn lift(&mut self, lifts: &[Epoch]) -> bool {
@@ -109,7 +121,7 @@ impl Actions {
         for action in self.covered.iter().flat_map(|id| &self.slots[id.0]) {
             for (&epoch, &hold) in &action.covered_by {
                 match (action.kind, hold) {
-                    (Kind::FrozenTree, HoldKind::Pause) => {
+                    (Kind::Frozen, HoldKind::Pause) => {
                         outstanding.frozen_by.insert(epoch);
                         continue;
                     }

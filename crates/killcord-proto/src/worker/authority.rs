@@ -6,14 +6,15 @@ use std::collections::btree_map;
 use super::Worker;
 use super::actions::{ActionId, Kind};
 use crate::grant::Grant;
-use crate::ids::{Epoch, WorkerId};
+use crate::ids::{Digest, Epoch, WorkerId};
 use crate::refusal::{GrantError, Refusal};
 use crate::scope::Scope;
 use crate::switch::Order;
 use crate::time::BootTime;
 use crate::view::View;
-use crate::wire::{Answer, Frozen};
+use crate::wire::{Agent, Answer, Frozen};
 use crate::{limits, text};
+use std::sync::Arc;
 
 impl Worker {
     fn view(&self) -> Result<&View, Refusal> {
@@ -66,6 +67,34 @@ impl Worker {
             return Err(GrantError::Unwatched(unheard.clone()));
         }
         self.view()?.grant(self.inherited.iter().chain([ticket]), &self.spec.scopes)
+    }
+
+    /// Without a lease, a token that the view lacks may only be new.
+    pub fn agent(&self, credential: Digest, now: BootTime) -> Result<&Arc<Agent>, Refusal> {
+        self.view()?.agent(credential).ok_or_else(|| {
+            if self.is_leased(now) { Refusal::UnknownAgent } else { Refusal::unconfirmed() }
+        })
+    }
+
+    /// A gateway's grant for one request. It has the token's scopes whatever else is given.
+    pub fn grant_for_agent(
+        &self,
+        credential: Digest,
+        ticket: Option<&Grant>,
+        added: &[Scope],
+        now: BootTime,
+    ) -> Result<Grant, GrantError> {
+        let agent = self.agent(credential, now)?;
+        if let Some(unheard) =
+            added.iter().find(|scope| !self.spec.interests().any(|own| own.covers(scope)))
+        {
+            return Err(GrantError::Unwatched(unheard.clone()));
+        }
+        let redeemed = ticket.map(|ticket| self.redeem(ticket)).transpose()?;
+        let scopes = [&self.spec.scopes, &agent.scopes, added].concat();
+        let mut grant = self.view()?.grant(self.inherited.iter().chain(&redeemed), &scopes)?;
+        grant.credential = Some(credential.into());
+        Ok(grant)
     }
 
     /// Whether the grant has scopes that the roster does not show, and so needs [`Worker::hold`].
@@ -158,9 +187,15 @@ impl Worker {
         Some(order)
     }
 
-    /// The tree has been seen frozen, since the last order to run reached it.
-    pub fn tree_frozen(&mut self, action: ActionId) {
-        self.actions.get_mut(action).kind = Kind::FrozenTree;
+    /// Undoes [`Worker::frozen`] for a stream, in one step with the check.
+    pub fn thaw(&mut self, action: ActionId, now: BootTime) -> Result<(), Refusal> {
+        let grant = self.actions.get_mut(action).grant.clone();
+        self.check(&grant, now).map(|_| self.actions.get_mut(action).kind = Kind::Cooperating)
+    }
+
+    /// A stream is held, or a tree has been seen frozen since the last order to run reached it.
+    pub fn frozen(&mut self, action: ActionId) {
+        self.actions.get_mut(action).kind = Kind::Frozen;
         self.answer_due |= self.actions.is_covered(action);
     }
 

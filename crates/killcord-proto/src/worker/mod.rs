@@ -463,6 +463,11 @@ impl Worker {
                         self.matched.truncate(REMEMBERED_MATCHES);
                     }
                 }
+                Notice::Drill { .. } => self.answer_due = true,
+                Notice::Agent(_) => {
+                    self.actions.cover_revoked(&known.view);
+                    self.answer_due = true;
+                }
                 Notice::Resume { lifts, .. } => {
                     self.answer_due |= self.actions.lift(lifts);
                 }

@@ -3,12 +3,13 @@
 
 pub mod address;
 pub mod client;
+pub mod gateway;
 pub mod hosting;
 pub mod linux;
 pub mod nesting;
 pub mod reception;
 pub mod settings;
-mod trust;
+pub mod trust;
 
 use std::time::Duration;
 
@@ -31,6 +32,7 @@ pub struct Supervision {
     pub containment: Option<String>,
     pub tree_secret_hash: Option<Digest>,
     pub marked: bool,
+    pub gateway: bool,
     /// Where a forked child meets the parent that will see it end, if no supervisor will.
     pub parent: Option<String>,
     /// Waits for the first lease however long it takes.

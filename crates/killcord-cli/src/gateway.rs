@@ -1,0 +1,96 @@
+//! `killcord gateway`.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+use killcord::internal::client::{Call, Client};
+use killcord::internal::{gateway, linux};
+use killcord_gateway::{Gateway, Route, config};
+use killcord_proto::api::Introduction;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args;
+use crate::exit::{Exit, Outcome};
+use crate::listening::{self, Port};
+use crate::output::{self, Output};
+
+const FILE_BYTES: u64 = 1 << 20;
+
+fn read(file: &Path) -> anyhow::Result<(Option<String>, Vec<Route>)> {
+    let text = std::fs::File::open(file)
+        .and_then(|file| std::io::read_to_string(file.take(FILE_BYTES + 1)));
+    let text = text.with_context(|| format!("cannot read {}", file.display()))?;
+    ensure!(
+        text.len() as u64 <= FILE_BYTES,
+        "{} is over the limit of {FILE_BYTES} bytes",
+        file.display()
+    );
+    config::parse(&text).map_err(|why| anyhow!("{}: {why}", file.display()))
+}
+
+pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outcome {
+    let (listen, routes) = match (&args.config, &args.upstream) {
+        (Some(file), _) => read(file)?,
+        (None, upstream) => {
+            let route = config::single(
+                upstream.as_deref().unwrap_or_default(),
+                args.upstream_key_env.as_deref(),
+                args.mcp,
+            );
+            (None, vec![route.map_err(|why| Exit::Usage.because(why))?])
+        }
+    };
+    let listen = args.listen.or(listen).unwrap_or_else(|| "127.0.0.1:7118".into());
+    let Port { listener, tls, url } = listening::open(&listen, &args.tls)?;
+
+    let allowed = client.call::<Introduction>(&Call::get("/v1/whoami", &())).await?.token.scopes;
+    if let Some(beyond) = routes
+        .iter()
+        .flat_map(Route::scopes)
+        .find(|scope| !allowed.is_empty() && !allowed.iter().any(|root| root.covers(scope)))
+    {
+        return Err(anyhow!(
+            "a route uses the scope {beyond}, which the gateway's token does not allow"
+        ));
+    }
+    let name = args
+        .name
+        .unwrap_or_else(|| format!("gateway@{}:{}", linux::host_name(), std::process::id()));
+    let mut worker = gateway::builder().name(&name).lease(args.lease);
+    worker = args.scope.iter().fold(worker, |worker, scope| worker.scope(scope.as_str()));
+    worker = if allowed.is_empty() {
+        worker.watch_all()
+    } else {
+        allowed.iter().fold(worker, |worker, root| worker.watch(root.as_str()))
+    };
+
+    let _flushed_on_drop = listening::start_log();
+    listening::abort_on_panic();
+    killcord_controller::raise_file_limit();
+    let (mut interrupted, mut terminated) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let guard = worker.connect().await?;
+    out.result(&json!({"url": url}), || _ = output::line(format_args!("listening on {url}")));
+
+    let (signalled, mut signals) = tokio::sync::watch::channel(0);
+    tokio::spawn(async move {
+        while tokio::select! { got = interrupted.recv() => got, got = terminated.recv() => got }
+            .is_some()
+        {
+            signalled.send_modify(|count| *count += 1);
+        }
+    });
+    let mut later = signals.clone();
+    let hurry =
+        async { tokio::time::timeout(args.drain, later.wait_for(|count| *count > 1)).await };
+    let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+    let gateway = Gateway { guard, routes, tls: tls.map(|tls| tls.config()), threads };
+    if !gateway.serve(listener, async { _ = signals.changed().await }, hurry).await? {
+        output::warning(
+            "no controller took the goodbye, so stops will name this gateway as lapsed",
+        );
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,124 @@
+//! Who is calling, under which scopes, and whether the request may begin.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, StatusCode};
+use killcord::internal::{gateway, hosting};
+use killcord::{Action, Error, Guard, Refusal, Scope};
+use killcord_proto::ids::Digest;
+use killcord_proto::limits;
+use tokio::time::{Instant, timeout_at};
+
+use crate::refusals::Denial;
+use crate::{Route, headers};
+
+pub(crate) struct Caller {
+    pub name: Arc<str>,
+    pub key: String,
+    credential: Digest,
+}
+
+/// Repeats `attempt` while it is held, for as long as the route waits.
+async fn briefly<T>(
+    guard: &Guard,
+    route: &Route,
+    mut attempt: impl FnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let (mut news, mut deadline) = (None, None);
+    loop {
+        match (attempt(), news.take()) {
+            (Err(Error::Refused(refusal)), listening) if refusal.is_held() => {
+                let deadline = *deadline.get_or_insert_with(|| Instant::now() + route.wait);
+                if let Some(listening) = listening
+                    && timeout_at(deadline, listening).await.is_err()
+                {
+                    return Err(refusal.into());
+                }
+                news = Some(hosting::progress(guard));
+            }
+            (outcome, _) => return outcome,
+        }
+    }
+}
+
+pub(crate) async fn identify(
+    guard: &Guard,
+    route: &Route,
+    headers: &HeaderMap,
+) -> Result<Caller, Denial> {
+    if headers::keys(headers).next().is_none() {
+        return Err(Denial::new(
+            StatusCode::UNAUTHORIZED,
+            "killcord_unauthorized",
+            "send an agent token, in `Authorization: Bearer` or `x-api-key`",
+        ));
+    }
+    let known = || {
+        let mut refusal = Refusal::UnknownAgent;
+        for (_, key) in headers::keys(headers) {
+            let credential = Digest::of(key);
+            match gateway::agent(guard, credential) {
+                Ok(agent) => {
+                    return Ok(Caller { name: agent.name.clone(), key: key.into(), credential });
+                }
+                Err(other) => refusal = other,
+            }
+        }
+        Err(refusal.into())
+    };
+    Ok(briefly(guard, route, known).await?)
+}
+
+/// Every value of a header that may be repeated, or hold a list.
+fn listed<'a>(headers: &'a HeaderMap, name: &'static str) -> Result<Vec<&'a str>, Denial> {
+    let mut values = Vec::new();
+    for value in headers.get_all(name) {
+        values.extend(
+            value
+                .to_str()
+                .map_err(|_| Denial::invalid(format!("`{name}` must be ASCII")))?
+                .split(','),
+        );
+    }
+    if values.len() > limits::SCOPES_PER_LIST {
+        return Err(Denial::invalid(format!(
+            "`{name}` has more than {} values",
+            limits::SCOPES_PER_LIST
+        )));
+    }
+    Ok(values)
+}
+
+pub(crate) async fn begin(
+    guard: &Guard,
+    route: &Route,
+    caller: &Caller,
+    headers: &HeaderMap,
+    tool: Option<Scope>,
+) -> Result<Action, Denial> {
+    let mut added: Vec<_> = route.scope.iter().cloned().chain(tool).collect();
+    for typed in listed(headers, "killcord-scope")? {
+        let scope = Scope::parse(typed).map_err(Denial::invalid)?;
+        if !route.caller_scopes.iter().any(|root| root.covers(&scope)) {
+            return Err(Denial::new(
+                StatusCode::FORBIDDEN,
+                "killcord_forbidden",
+                format!("{scope} is not under this route's `caller_scopes`"),
+            ));
+        }
+        added.push(scope);
+    }
+    let mut redeemed = None;
+    if let Some((first, more)) = listed(headers, "killcord-ticket")?.split_first() {
+        let ticket = more
+            .iter()
+            .try_fold(first.to_string(), |all, next| hosting::join_tickets(&all, next))?;
+        // A ticket that is ahead of the view needs a renewal, even on a route that does not wait.
+        let patience = route.wait.max(std::time::Duration::from_millis(500));
+        let waited = Box::pin(tokio::time::timeout(patience, guard.redeem(&ticket))).await;
+        redeemed = Some(waited.unwrap_or_else(|_| hosting::redeem_now(guard, &ticket))?);
+    }
+    // One grant for the whole wait, so that a stop which comes and goes meanwhile refuses it.
+    let grant = gateway::grant(guard, caller.credential, redeemed.as_ref(), &added)?;
+    Ok(briefly(guard, route, || Ok(grant.begin(format!("a request by {}", caller.name))?)).await?)
+}
