@@ -284,7 +284,7 @@ def test_a_websocket_is_carried_held_and_cut(operator, gateway, key):
 
 
 def test_http2_and_tls_on_both_sides(operator, gateway, processes, upstream, key):
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key.pem -out cert.pem"
+    request = "openssl req -x509 -newkey rsa -nodes -subj /CN=test -keyout key.pem -out cert.pem"
     assert (
         processes.start(
             *request.split(),

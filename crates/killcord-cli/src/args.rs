@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use killcord::Scope;
 use killcord_proto::access::{Role, token_name};
+use killcord_proto::ids::Digest;
 use killcord_proto::time::{brief, parse_duration};
 use killcord_proto::{limits, text, ticket};
 use killcord_supervisor::Mechanism;
@@ -48,7 +49,11 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Stop fifty real processes, one of them cut off, and show that it worked
-    Demo,
+    Demo {
+        /// Then leave the fleet running, for the console
+        #[arg(long)]
+        keep: bool,
+    },
     /// Run a controller
     Serve(Serve),
     /// Run any program under a guard
@@ -64,6 +69,9 @@ pub enum Command {
         /// Kill at once, whatever --grace the workers declared
         #[arg(long)]
         now: bool,
+        /// List who and what would be stopped, and write nothing
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Freeze all work in a scope until it is resumed
     #[command(after_help = HOLD_STATUSES)]
@@ -74,6 +82,21 @@ pub enum Command {
     Status(Status),
     /// Show who did what, when, why, and with what verdict
     Log(Log),
+    /// Send a harmless record down a stop's path, and exit non-zero if any worker is silent
+    Drill(Drill),
+    /// Print a signed account of one stop
+    Receipt {
+        #[arg(long, value_name = "N", value_parser = number)]
+        epoch: u64,
+    },
+    /// Check a receipt or the output of `log --json`, with no controller
+    Verify {
+        /// `-` is standard input
+        file: PathBuf,
+        /// Require this signer, as `killcord status` shows it, or its public key
+        #[arg(long, value_name = "FINGERPRINT", value_parser = fingerprint)]
+        key: Option<Digest>,
+    },
     /// Print a ticket, which any later stop on its scopes makes void
     Ticket {
         #[arg(long, required = true, value_parser = Scope::parse)]
@@ -290,6 +313,23 @@ pub struct Hold {
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("target").required(true).args(["scope", "all"])))]
+pub struct Drill {
+    /// Asks the workers that a stop on this scope would
+    #[arg(value_parser = Scope::parse)]
+    pub scope: Option<Scope>,
+    /// Asks every worker
+    #[arg(long)]
+    pub all: bool,
+    /// For the log
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<OsString>,
+    /// How long to wait for answers [default: until the leases have ended]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Args)]
 pub struct Consent {
     /// For the log
     #[arg(long, value_name = "TEXT")]
@@ -415,6 +455,10 @@ pub struct Recover {
     pub force: bool,
     #[command(flatten)]
     pub consent: Consent,
+}
+
+fn fingerprint(typed: &str) -> Result<Digest, &'static str> {
+    typed.trim().parse().map_err(|_| "it must be 64 hexadecimal digits")
 }
 
 fn number(typed: &str) -> Result<u64, std::num::ParseIntError> {

@@ -3,9 +3,10 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use killcord::Scope;
 use killcord::internal::client::{Call, Client, ClientError};
 use killcord::internal::random;
-use killcord_proto::api::{Code, HoldRequest, Verdict, Wait};
+use killcord_proto::api::{Code, HoldRequest, Near, Verdict, Wait};
 use killcord_proto::ledger::HoldKind;
 use killcord_proto::scope;
 
@@ -155,23 +156,21 @@ fn warn_unmatched(client: &Client, verdict: &Verdict) {
     output::warning(format_args!(
         "{title} is in force at {address}, but matched no worker, grant or agent"
     ));
-    if let Some(near) = &verdict.near {
-        if !near.scopes.is_empty() {
-            output::hint(format_args!(
-                "the nearest known scopes are {}",
-                scope::list(&near.scopes)
-            ));
-        }
-        if !near.scopes_of_named_workers.is_empty() {
-            let scopes = scope::list(&near.scopes_of_named_workers);
-            output::hint(format_args!(
-                "a worker is named {}, but stops go by scope, and it has {scopes}",
-                verdict.scope
-            ));
-        }
-    }
+    verdict.near.iter().for_each(|near| suggest(near, &verdict.scope));
     output::hint(format_args!(
         "it still voids queued tickets; `killcord resume --epoch {}` lifts it",
         verdict.epoch
     ));
+}
+
+pub fn suggest(near: &Near, typed: &Scope) {
+    if !near.scopes.is_empty() {
+        output::hint(format_args!("the nearest known scopes are {}", scope::list(&near.scopes)));
+    }
+    if !near.scopes_of_named_workers.is_empty() {
+        let scopes = scope::list(&near.scopes_of_named_workers);
+        output::hint(format_args!(
+            "a worker is named {typed}, but stops go by scope, and it has {scopes}"
+        ));
+    }
 }

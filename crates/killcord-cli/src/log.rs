@@ -11,6 +11,8 @@ use killcord_proto::api::{Log, LogLine, LogQuery};
 use killcord_proto::limits;
 
 use killcord_proto::time::millis;
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::args;
 use crate::exit::{Exit, Outcome};
@@ -27,9 +29,10 @@ pub async fn log(client: &Client, args: args::Log, out: Output) -> Outcome {
         cursor: args.cursor.map(Epoch),
         ..Default::default()
     };
-    let mut log = newest(client, query.clone(), args.limit).await?;
+    let signed = newest(client, query.clone(), args.limit).await?;
+    let mut log = Log::deserialize(&signed)?;
     if !args.follow {
-        out.result(&log, || _ = log.records.iter().rev().all(|line| print(line, out)));
+        out.result(&signed, || _ = log.records.iter().rev().all(|line| print(line, out)));
         log.cursor.inspect(|cursor| {
             output::hint(format_args!("for older records, add --cursor {cursor}"))
         });
@@ -74,15 +77,18 @@ pub async fn log(client: &Client, args: args::Log, out: Output) -> Outcome {
 }
 
 /// Newest first. A filtered page can come back short, so this asks until it has enough.
-async fn newest(client: &Client, mut query: LogQuery, most: usize) -> anyhow::Result<Log> {
-    let mut records = Vec::new();
+/// The pages are joined as they came, so that their signatures still hold.
+async fn newest(client: &Client, mut query: LogQuery, most: usize) -> anyhow::Result<Value> {
+    let (mut records, mut seals) = (Vec::new(), Vec::new());
     loop {
         query.limit = Some((most - records.len()).clamp(1, limits::PAGE));
-        let page: Log = client.call(&Call::get("/v1/log", &query)).await?;
-        records.extend(page.records);
-        query.cursor = page.cursor;
-        if page.cursor.is_none() || records.len() >= most {
-            return Ok(Log { records, ..page });
+        let mut page: Value = client.call(&Call::get("/v1/log", &query)).await?;
+        query.cursor = Log::deserialize(&page)?.cursor;
+        records.extend(page["records"].as_array().into_iter().flatten().cloned());
+        seals.extend(page["seals"].as_array().into_iter().flatten().cloned());
+        if query.cursor.is_none() || records.len() >= most {
+            (page["records"], page["seals"]) = (records.into(), seals.into());
+            return Ok(page);
         }
     }
 }

@@ -12,6 +12,8 @@ mod listening;
 mod log;
 mod offline;
 mod output;
+mod receipt;
+mod rehearse;
 mod resume;
 mod run;
 mod serve;
@@ -49,10 +51,18 @@ fn dispatch(command: Command, out: Output) -> Outcome {
         Command::Restore(args) => block_on(history::restore(args, out)),
         Command::Migrate(args) => block_on(offline::migrate(args, out)),
         Command::Token(Token::ResetAdmin(args)) => block_on(offline::reset_admin(args, out)),
-        Command::Demo => block_on(demo::demo(out)),
+        Command::Demo { keep } => block_on(demo::demo(keep, out)),
         Command::DemoPart(part) => demo::part::play(part),
         Command::Doctor => block_on(doctor::doctor(out)),
-        Command::Stop { args, now } => {
+        Command::Stop { args, dry_run: true, .. } => {
+            call(async |client| rehearse::dry_run(client, args, out).await)
+        }
+        Command::Drill(args) => call(async |client| rehearse::drill(client, args, out).await),
+        Command::Receipt { epoch } => {
+            call(async |client| receipt::receipt(client, epoch, out).await)
+        }
+        Command::Verify { file, key } => receipt::verify(&file, key, out),
+        Command::Stop { args, now, .. } => {
             call(async |client| hold::hold(client, HoldKind::Stop, args, now, out).await)
         }
         Command::Pause(args) => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use killcord::internal::client::{Call, Client};
 use killcord::{Epoch, Scope};
-use killcord_proto::api::{ResumeRequest, Resumed, Status, StatusQuery, Verdict};
+use killcord_proto::api::{Kind, ResumeRequest, Resumed, Status, StatusQuery, Verdict};
 use killcord_proto::limits;
 use killcord_proto::text::some_of;
 use serde_json::json;
@@ -18,6 +18,11 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
     let (scope, lifting) = match args.epoch {
         Some(epoch) => {
             let named = verdict::fetch(client, Epoch(epoch), Duration::ZERO).await?;
+            anyhow::ensure!(
+                matches!(named.kind, Kind::Stop | Kind::Pause),
+                "{} holds no work, so there is nothing to lift",
+                verdict::title(&named)
+            );
             (named.scope.clone(), Vec::from_iter((!named.lifted).then_some(named)))
         }
         None => {

@@ -52,6 +52,7 @@ fn print(client: &Client, status: &Status) {
     if let Some(trouble) = &status.trouble {
         output::line(format_args!("GIVING NO LEASES: {trouble}"));
     }
+    output::line(format_args!("signer {}", status.signer));
     output::line(format_args!("\nstops and pauses in force: {}", status.stops_total));
     for stop in &status.stops {
         verdict::print(stop, false);

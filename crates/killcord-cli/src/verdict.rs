@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use crate::exit::Exit;
-use killcord::Epoch;
 use killcord::internal::client::{Call, Client, ClientError};
-use killcord_proto::api::{Counts, Verdict, VerdictQuery};
+use killcord::{Epoch, Scope};
+use killcord_proto::api::{Counts, Kind, Verdict, VerdictQuery};
 use killcord_proto::tally::{Proof, Standing};
 use killcord_proto::text::{Plain, some_of};
 use killcord_proto::time::{brief, millis};
@@ -22,8 +22,18 @@ pub async fn fetch(client: &Client, epoch: Epoch, wait: Duration) -> Result<Verd
 
 /// Such as `stop 12 on prod/billing`.
 pub fn title(verdict: &Verdict) -> String {
-    let scope = if verdict.scope.is_root() { "everything" } else { verdict.scope.as_str() };
-    format!("{} {} on {scope}", verdict.kind, verdict.epoch)
+    match verdict.kind {
+        Kind::Token => format!("change {} to the token {}", verdict.epoch, Plain(&verdict.id)),
+        kind => format!("{kind} {} on {}", verdict.epoch, scope(&verdict.scope)),
+    }
+}
+
+pub fn scope(scope: &Scope) -> &str {
+    if scope.is_root() { "everything" } else { scope.as_str() }
+}
+
+pub fn span(ms: f64) -> String {
+    brief(Duration::try_from_secs_f64(ms / 1e3).unwrap_or_default())
 }
 
 pub fn counts(counts: &Counts) -> String {
@@ -43,11 +53,22 @@ pub fn counts(counts: &Counts) -> String {
 
 /// Such as `fenced after 6.3s; 49 of 50 workers confirmed, 1 lapsed`.
 pub fn summary(verdict: &Verdict) -> String {
-    let elapsed = verdict
+    if verdict.kind == Kind::Drill {
+        // Nothing was stopped, so it takes none of those three words.
+        let (answered, total) = (verdict.counts.stopped, verdict.counts.total());
+        let last = verdict
+            .last_answer_ms
+            .map(|ms| format!(", the last after {}", span(ms)))
+            .unwrap_or_default();
+        let silent =
+            if answered < total { format!("; {} silent", total - answered) } else { String::new() };
+        return format!("{answered} of {} answered{last}{silent}", count(total, "worker"));
+    }
+    let after = verdict
         .stopped_ms
         .or(verdict.fenced_ms)
-        .and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok());
-    let after = elapsed.map(|elapsed| format!(" after {}", brief(elapsed))).unwrap_or_default();
+        .map(|ms| format!(" after {}", span(ms)))
+        .unwrap_or_default();
     let forgotten = match verdict.forgotten.len() {
         0 => String::new(),
         number => format!(" ({number} only by being forgotten)"),
@@ -67,6 +88,7 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     };
     output::table(verdict.unconfirmed[..shown].iter().map(|worker| {
         let meaning = match worker.state {
+            _ if verdict.kind == Kind::Drill => "no answer",
             Standing::Waiting => "no answer yet, and may still start work",
             Standing::Lapsed => "no answer; it can start nothing, but may be in mid-action",
             Standing::Draining | Standing::Stopped => "it can start nothing, but has work running",

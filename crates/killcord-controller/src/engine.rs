@@ -11,13 +11,15 @@ use killcord_proto::controller::{
 use killcord_proto::ids::{Digest, Epoch};
 use killcord_proto::state::State;
 use killcord_proto::time::{BootTime, Now, brief};
-use killcord_proto::wire::ToWorker;
+use killcord_proto::wire::{ToController, ToWorker};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use crate::linux;
+use crate::metrics::Metrics;
 use crate::store::{Followed, Store};
+use killcord_proto::store::Written;
 
 /// Frames that a worker may leave unread before it is disconnected.
 const FRAMES_PER_CONNECTION: usize = 256;
@@ -29,6 +31,7 @@ type Reply = Result<Outcome, Problem>;
 pub(crate) struct Engine {
     running: Mutex<Running>,
     store: Arc<dyn Store>,
+    pub metrics: Metrics,
     timer_moved: Notify,
     appended: watch::Sender<()>,
     /// Lets one large read at a time reach the lock, so that a flood of them cannot keep it.
@@ -57,6 +60,7 @@ impl Engine {
         Arc::new(Self {
             running: Mutex::new(running),
             store,
+            metrics: Metrics::new(),
             timer_moved: Notify::new(),
             appended: watch::Sender::new(()),
             readers: tokio::sync::Mutex::new(()),
@@ -85,6 +89,15 @@ impl Engine {
     fn carry_out(self: &Arc<Self>, running: &mut Running, output: Output) {
         match output {
             Output::Send(connection, message) => {
+                if let ToWorker::Refused { error, .. } = &message
+                    && !matches!(error.code, Code::Unavailable | Code::Halted)
+                {
+                    tracing::warn!(
+                        event = "refused",
+                        route = killcord_proto::wire::STREAM_PATH,
+                        "{error}"
+                    );
+                }
                 let frames = running.connections.get(&connection);
                 if frames.is_some_and(|frames| frames.try_send(Box::new(message)).is_err()) {
                     running.connections.remove(&connection);
@@ -93,9 +106,13 @@ impl Engine {
             }
             Output::Close(connection) => _ = running.connections.remove(&connection),
             Output::Write(write) => {
-                let engine = self.clone();
+                let (engine, count) =
+                    (self.clone(), self.metrics.of_write(running.controller.state(), &write));
                 tokio::spawn(async move {
                     let written = engine.store.write(write).await;
+                    if written == Written::Committed {
+                        count(&engine.metrics);
+                    }
                     engine.tell(|controller, now| controller.written(written, now));
                 });
             }
@@ -113,7 +130,13 @@ impl Engine {
             }
             Output::Appended(record) => {
                 self.appended.send_replace(());
-                tracing::info!("{}", record.summary());
+                tracing::info!(
+                    event = "recorded",
+                    epoch = record.epoch.0,
+                    by = &*record.author.by,
+                    "{}",
+                    record.summary()
+                );
             }
             Output::VerdictChanged(epoch) => _ = running.verdicts.remove(&epoch),
         }
@@ -161,6 +184,15 @@ impl Engine {
             running.controller.connected(connection, credential, now.boot);
             (connection, frames)
         })
+    }
+
+    pub fn receive(self: &Arc<Self>, connection: ConnectionId, message: ToController) {
+        self.tell(|controller, now| {
+            if let ToController::Renew(renewal) = &message {
+                self.metrics.renewing(controller.state(), renewal);
+            }
+            controller.receive(connection, message, now.boot);
+        });
     }
 
     pub fn disconnect(self: &Arc<Self>, connection: ConnectionId) {

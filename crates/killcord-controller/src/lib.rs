@@ -6,6 +6,7 @@ pub mod backup;
 mod engine;
 mod http;
 mod linux;
+mod metrics;
 pub mod store;
 mod tls;
 

@@ -16,7 +16,7 @@ impl SecretKey {
         PublicKey(SigningKey::from_bytes(&self.0).verifying_key().to_bytes())
     }
 
-    fn sign(&self, statement: &str) -> Signature {
+    pub(crate) fn sign(&self, statement: &str) -> Signature {
         Signature(SigningKey::from_bytes(&self.0).sign(statement.as_bytes()).to_bytes())
     }
 }
@@ -27,7 +27,13 @@ impl fmt::Debug for SecretKey {
     }
 }
 
-fn verifies(key: PublicKey, statement: &str, signature: Signature) -> bool {
+impl PublicKey {
+    pub fn fingerprint(self) -> Digest {
+        Digest::of(self.0)
+    }
+}
+
+pub(crate) fn verifies(key: PublicKey, statement: &str, signature: Signature) -> bool {
     let signature = ed25519_dalek::Signature::from_bytes(&signature.0);
     VerifyingKey::from_bytes(&key.0)
         .is_ok_and(|key| key.verify_strict(statement.as_bytes(), &signature).is_ok())

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Role, Tokens};
@@ -21,7 +22,7 @@ use crate::time::{WallTime, brief};
 use crate::wire::{Hold, Notice};
 
 /// The two records that hold work back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HoldKind {
     Stop,
@@ -37,7 +38,7 @@ impl fmt::Display for HoldKind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Event {
     Stop {
@@ -96,14 +97,14 @@ pub enum Event {
 }
 
 /// Set when a record changes an agent's token, which gateways must then hear of.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct AgentToken {
     pub id: Epoch,
     pub scopes: Vec<Scope>,
 }
 
 /// Who did something, and why.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Author {
     /// The name of the token.
     pub by: Arc<str>,
@@ -130,7 +131,7 @@ impl fmt::Display for Author {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Record {
     pub epoch: Epoch,
     pub at: WallTime,
@@ -183,6 +184,10 @@ impl Record {
             }
             _ => None,
         }
+    }
+
+    pub fn kind(&self) -> Option<Kind> {
+        self.subject().map(|(kind, ..)| kind)
     }
 
     /// The kind, id and scope that its verdict shows, if it is a kind that has one.
@@ -244,6 +249,8 @@ pub struct Ledger {
     by_id: BTreeMap<Arc<str>, Epoch>,
     by_scope: ScopeIndex<Epoch>,
     in_force: BTreeSet<Epoch>,
+    /// By the epoch of the recovery.
+    retired: BTreeMap<Epoch, LedgerId>,
 }
 
 impl Ledger {
@@ -257,6 +264,9 @@ impl Ledger {
         }
         for scope in self.scopes_of(&record).cloned().collect::<Vec<_>>() {
             self.by_scope.insert(&scope, record.epoch);
+        }
+        if let Event::Recover { retired, .. } = record.event {
+            self.retired.insert(record.epoch, retired);
         }
         self.records.push(record);
     }
@@ -284,6 +294,11 @@ impl Ledger {
 
     pub fn hold(&self, epoch: Epoch) -> Option<Hold> {
         Some(self.get(epoch)?.hold()?.1)
+    }
+
+    /// The ledger that this record was made in, if a recovery has since retired it.
+    pub(crate) fn id_at(&self, epoch: Epoch) -> Option<LedgerId> {
+        self.retired.range(epoch.next()..).next().map(|(_, retired)| *retired)
     }
 
     pub fn hold_with_id(&self, id: &str) -> Option<Hold> {

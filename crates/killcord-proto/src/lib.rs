@@ -7,6 +7,8 @@
 
 pub mod access;
 pub mod api;
+pub mod attest;
+pub mod census;
 pub mod controller;
 pub mod grant;
 pub mod head;

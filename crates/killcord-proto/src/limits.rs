@@ -41,3 +41,7 @@ pub const PAGE: usize = 1000;
 pub const NAMES_PER_VERDICT: usize = 1000;
 /// Applies where one reply holds many verdicts.
 pub const NAMES_PER_LISTED_VERDICT: usize = 20;
+
+pub const OPEN_BRANCHES: usize = 100;
+/// Beneath each open branch.
+pub const BRANCHES_SHOWN: usize = 100;

@@ -17,7 +17,7 @@ const ROOT: &str = "*";
 const PUNCTUATION: &str = "-_.:@=+|~%";
 
 /// A path such as `prod/billing/agent-7`, in lower case.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema)]
 pub struct Scope(Arc<str>);
 
 /// Why some text is not a scope.
@@ -108,6 +108,11 @@ impl Scope {
         self.as_str() == ROOT
     }
 
+    /// [`Scope::parse`], but `*` is the root. For text that Killcord wrote, and for reading.
+    pub(crate) fn parse_shown(text: &str) -> Result<Self, ScopeError> {
+        if text == ROOT { Ok(Self::root()) } else { Self::parse(text) }
+    }
+
     /// Whether `other` is this scope or lies beneath it.
     pub fn covers(&self, other: &Self) -> bool {
         let rest = other.0.strip_prefix(self.as_str());
@@ -173,9 +178,6 @@ impl Serialize for Scope {
 
 impl<'de> Deserialize<'de> for Scope {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match String::deserialize(deserializer)?.as_str() {
-            ROOT => Ok(Self::root()),
-            text => Self::parse(text).map_err(serde::de::Error::custom),
-        }
+        Self::parse_shown(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }

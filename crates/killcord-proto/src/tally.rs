@@ -7,10 +7,23 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Epoch, Serial};
+use crate::time::micros;
 use crate::{is_default, limits};
 
 /// What is proved of one worker, weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     /// It has not answered, and may still hold a lease.
@@ -24,7 +37,19 @@ pub enum Standing {
 }
 
 /// What is proved of a stop, weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Proof {
     /// It is durable, which promises nothing yet.
@@ -64,6 +89,9 @@ pub struct Tally {
     pub fenced_us: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
     pub stopped_us: Option<u64>,
+    /// When the latest answer that raised a worker was heard.
+    #[serde(skip_serializing_if = "is_default")]
+    pub answered_us: Option<u64>,
     /// What unconfirmed workers say that they are still doing.
     #[serde(with = "pairs", skip_serializing_if = "is_default")]
     pub notes: BTreeMap<Serial, String>,
@@ -141,6 +169,9 @@ impl Tally {
         if !self.ended {
             self.unconfirmed().for_each(|(serial, _)| raised.raise(serial, heard.standing(serial)));
             raised.matched |= heard.matched;
+            if raised.unconfirmed().count() < self.unconfirmed().count() {
+                raised.answered_us = raised.answered_us.max(heard.answered_us);
+            }
             for (&serial, note) in &heard.notes {
                 if raised.takes_note(serial, note) {
                     raised.notes.insert(serial, note.clone());
@@ -152,7 +183,7 @@ impl Tally {
 
     /// Notes how long each proof took, the first time that it holds.
     pub(crate) fn stamp(&mut self, since_commit: Duration) {
-        let elapsed = u64::try_from(since_commit.as_micros()).unwrap_or(u64::MAX);
+        let elapsed = micros(since_commit);
         if self.proof() >= Proof::Fenced {
             let fenced = *self.fenced_us.get_or_insert(elapsed);
             if self.proof() == Proof::Stopped {

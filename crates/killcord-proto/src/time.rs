@@ -47,6 +47,10 @@ fn nanos(span: Duration) -> u64 {
     u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
 }
 
+pub fn micros(span: Duration) -> u64 {
+    nanos(span) / 1000
+}
+
 pub fn millis(span: Duration) -> u64 {
     u64::try_from(span.as_millis()).unwrap_or(u64::MAX)
 }
@@ -59,8 +63,10 @@ pub fn wait_out(span: Duration) -> Duration {
 
 /// Milliseconds since 1970, written as RFC 3339. For the audit log, and to state when a
 /// rotated secret ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct WallTime(u64);
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema,
+)]
+pub struct WallTime(#[schemars(with = "String")] u64);
 
 impl WallTime {
     pub fn from_unix(since_1970: Duration) -> Self {

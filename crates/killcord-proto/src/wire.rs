@@ -45,6 +45,9 @@ pub struct Renewal {
     /// given until the count is stored.
     #[serde(default, skip_serializing_if = "is_default")]
     pub marks: u64,
+    /// For metrics, sent once: what was left of the old lease when the last one arrived.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub margin_ms: Option<u64>,
     /// Sent until the worker knows that its entry exists.
     #[serde(default, skip_serializing_if = "is_default")]
     pub join: Option<Join>,

@@ -18,9 +18,12 @@ use tokio::process::{Child, Command};
 
 use super::LEASE;
 
+const TEAMS: [&str; 4] = ["billing", "research", "sales", "support"];
+
 pub struct Worker {
     pub zone: &'static str,
     pub process: Child,
+    command: Command,
     effects: PathBuf,
 }
 
@@ -34,7 +37,7 @@ pub struct Fleet {
     pub address: SocketAddr,
     pub workers: Vec<Worker>,
     controller: Option<Child>,
-    token: Secret,
+    pub token: Secret,
     folder: TempDir,
 }
 
@@ -115,8 +118,12 @@ impl Fleet {
     ) -> anyhow::Result<()> {
         let effects = self.folder.path().join(name);
         File::create(&effects)?;
-        let (scope, lease, program) =
-            (format!("prod/{name}"), format!("{}ms", millis(LEASE)), std::env::current_exe()?);
+        let team = TEAMS[self.workers.len() % TEAMS.len()];
+        let (scope, lease, program) = (
+            format!("prod/{team}/{name}"),
+            format!("{}ms", millis(LEASE)),
+            std::env::current_exe()?,
+        );
         let mut command = match supervised {
             true => self.killcord(&[
                 &"run",
@@ -135,10 +142,20 @@ impl Fleet {
                 &"unaware",
                 &effects,
             ]),
-            false => self.killcord(&[&"demo-part", &"guarded", &name, &zone, &effects]),
+            false => self.killcord(&[&"demo-part", &"guarded", &name, &scope, &zone, &effects]),
         }?;
         let process = command.env(settings::URL, via.to_string()).spawn()?;
-        self.workers.push(Worker { zone, process, effects });
+        self.workers.push(Worker { zone, process, command, effects });
+        Ok(())
+    }
+
+    /// Starts again each worker that has exited, as an orchestrator would.
+    pub fn restart_workers(&mut self) -> std::io::Result<()> {
+        for worker in &mut self.workers {
+            if worker.process.try_wait()?.is_some() {
+                worker.process = worker.command.spawn()?;
+            }
+        }
         Ok(())
     }
 

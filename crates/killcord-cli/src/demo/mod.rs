@@ -37,22 +37,35 @@ struct Rule {
     measured: String,
 }
 
-pub async fn demo(out: Output) -> Outcome {
+pub async fn demo(keep: bool, out: Output) -> Outcome {
     let [mut interrupt, mut terminate, mut hang_up] = [
         signal(SignalKind::interrupt())?,
         signal(SignalKind::terminate())?,
         signal(SignalKind::hangup())?,
     ];
     let mut fleet = Fleet::new()?;
-    let played = tokio::select! {
-        played = play(&mut fleet, out) => played,
-        _ = interrupt.recv() => bail!("interrupted; everything has been cleaned up"),
-        _ = terminate.recv() => bail!("terminated; everything has been cleaned up"),
-        _ = hang_up.recv() => bail!("hung up; everything has been cleaned up"),
+    let mut signalled = async || {
+        tokio::select! {
+            _ = interrupt.recv() => "interrupted",
+            _ = terminate.recv() => "terminated",
+            _ = hang_up.recv() => "hung up",
+        }
     };
-    let rules = played.inspect_err(|_| _ = fleet.last_complaint().map(output::warning))?;
+    let played = tokio::select! {
+        played = play(&mut fleet, keep, out) => played,
+        how = signalled() => bail!("{how}; everything has been cleaned up"),
+    };
+    let (rules, _cable) =
+        played.inspect_err(|_| _ = fleet.last_complaint().map(output::warning))?;
     let passed = rules.iter().all(|rule| rule.held);
-    out.result(&json!({"passed": passed, "rules": rules}), || {
+    let mut result = json!({"passed": passed, "rules": rules});
+    let (url, token) = (format!("http://{}", fleet.address), fleet.token.expose());
+    // A browser keeps what follows the # to itself.
+    let console = format!("{url}/#token={token}");
+    if keep {
+        result["console"] = console.clone().into();
+    }
+    out.result(&result, || {
         output::line("\nThe five rules, as measured:");
         for (number, Rule { rule, held, measured }) in (1..).zip(&rules) {
             output::line(format_args!(
@@ -61,6 +74,23 @@ pub async fn demo(out: Output) -> Outcome {
             ));
         }
     });
+    if keep {
+        tell(
+            out,
+            format_args!(
+                "\nThe fleet is running again, until Ctrl-C. Open its console:\n  {console}"
+            ),
+        );
+        tell(
+            out,
+            format_args!(
+                "or use the command line:\n  export KILLCORD_URL={url} KILLCORD_TOKEN={token}"
+            ),
+        );
+        while tokio::time::timeout(Duration::from_secs(1), signalled()).await.is_err() {
+            fleet.restart_workers()?;
+        }
+    }
     Ok(if passed { Exit::Done } else { Exit::Failed })
 }
 
@@ -95,7 +125,7 @@ fn made_since(fleet: &Fleet, before: &[u64], which: impl Fn(usize) -> bool) -> V
     (0..WORKERS).filter(|&index| which(index)).map(|index| now[index] - before[index]).collect()
 }
 
-async fn play(fleet: &mut Fleet, out: Output) -> anyhow::Result<[Rule; 5]> {
+async fn play(fleet: &mut Fleet, keep: bool, out: Output) -> anyhow::Result<([Rule; 5], Cable)> {
     let cable = start(fleet, out).await?;
     let (_, ticket) = fleet.operate::<Ticket>("ticket --scope prod/queued-job").await?;
     let zone = stop_one_zone(fleet, out).await?;
@@ -151,7 +181,11 @@ async fn play(fleet: &mut Fleet, out: Output) -> anyhow::Result<[Rule; 5]> {
     let after_fence: u64 = made_since(fleet, &cut.effects_at_fence, |_| true).iter().sum();
 
     let named_only_b = matches!(&cut.verdict.unconfirmed[..], [only] if only.name == B.0 && only.state == Standing::Lapsed);
-    Ok([
+    if keep {
+        fleet.operate::<Value>(&format!("resume {} --yes", ZONES[0])).await?;
+        fleet.restart_workers()?;
+    }
+    let rules = [
         Rule {
             rule: "No action starts under a grant older than a stop",
             held: zone.leaked == 0
@@ -199,7 +233,8 @@ async fn play(fleet: &mut Fleet, out: Output) -> anyhow::Result<[Rule; 5]> {
                 )
             ),
         },
-    ])
+    ];
+    Ok((rules, cable))
 }
 
 async fn start(fleet: &mut Fleet, out: Output) -> anyhow::Result<Cable> {

@@ -25,7 +25,7 @@ pub enum Part {
         arguments: Vec<OsString>,
     },
     /// A worker that links the guard.
-    Guarded { name: String, zone: String, effects: PathBuf },
+    Guarded { name: String, scope: String, zone: String, effects: PathBuf },
     /// A program that knows nothing of Killcord.
     Unaware { effects: PathBuf },
 }
@@ -40,10 +40,16 @@ pub fn play(part: Part) -> Outcome {
             );
             Err(std::process::Command::new(std::env::current_exe()?).args(arguments).exec().into())
         }
-        Part::Guarded { name, zone, effects } => {
-            let worker =
-                Guard::builder(&format!("prod/{name}")).scope(&zone).name(&name).lease(LEASE);
-            let grant = worker.connect_blocking()?.grant()?;
+        Part::Guarded { name, scope, zone, effects } => {
+            let worker = Guard::builder(&scope).scope(&zone).name(&name).lease(LEASE);
+            let guard = worker.connect_blocking()?;
+            // Started under a stop, it waits for the resume, as `run --wait` does.
+            let grant = loop {
+                match guard.grant() {
+                    Ok(grant) => break grant,
+                    Err(_) => std::thread::sleep(10 * BETWEEN_EFFECTS),
+                }
+            };
             while grant.allowed_blocking(None).is_ok() {
                 if let Ok(_action) = grant.begin("effect") {
                     make_effect(&effects)?;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use killcord_proto::api::{Code, ErrorBody, FROM_HEADER, Problem};
 use killcord_proto::controller::{self, Command, Outcome};
 use killcord_proto::ids::{Digest, Epoch};
@@ -40,7 +40,8 @@ impl IntoResponse for Failure {
             Code::Unavailable | Code::Halted => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_REQUEST,
         };
-        let mut response = (status, Json(ErrorBody { error: self.0 })).into_response();
+        let mut response =
+            (status, Extension(self.0.clone()), Json(ErrorBody { error: self.0 })).into_response();
         if status == StatusCode::UNAUTHORIZED {
             response
                 .headers_mut()
@@ -66,6 +67,11 @@ pub(super) fn credential(headers: &HeaderMap) -> Result<Digest, Failure> {
             Err(Code::Unauthorized.because("send a token, as `Authorization: Bearer TOKEN`").into())
         }
     }
+}
+
+pub(super) fn token_name(engine: &Engine, credential: Digest) -> Option<Arc<str>> {
+    engine
+        .peek(|controller, _| Some(controller.state().caller(credential).ok()?.token.name.clone()))
 }
 
 /// A caller whose token is known and not revoked. The machine decides what it may do.
@@ -112,6 +118,16 @@ impl Known {
             .await
     }
 
+    pub fn log_repeat(&self, what: std::fmt::Arguments) {
+        let by = token_name(&self.engine, self.credential);
+        tracing::info!(
+            event = "repeated",
+            by = by.as_deref(),
+            "{}",
+            text::Plain(&what.to_string())
+        );
+    }
+
     /// For the commands that always name a record.
     pub async fn record(&self, command: Command, reason: Option<String>) -> Result<Epoch, Problem> {
         match self.command(command, reason).await? {
@@ -141,6 +157,10 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
                     _ => invalid(error),
                 }
             })?;
+        // Serde would also fill a struct from an array, by position.
+        if !bytes.trim_ascii_start().starts_with(b"{") {
+            return Err(invalid("the body is not the JSON expected: it must be an object"));
+        }
         serde_json::from_slice(&bytes)
             .map(Self)
             .map_err(|error| invalid(format!("the body is not the JSON expected: {error}")))

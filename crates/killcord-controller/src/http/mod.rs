@@ -1,47 +1,112 @@
-//! The one port: its routes, and what keeps strangers from using it up.
+//! The one port and its routes.
 
 mod admin;
+mod alerts;
+mod console;
 mod extract;
 mod listener;
+mod observe;
+mod openapi;
 mod operate;
 mod stream;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
-use axum::routing::{delete, get, post};
+use axum::extract::{DefaultBodyLimit, MatchedPath, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::get;
 use axum::{Json, Router};
-use killcord_proto::api::{Code, ErrorBody};
+use killcord_proto::api::*;
+use killcord_proto::attest::Receipt;
 use killcord_proto::limits;
 use killcord_proto::wire::STREAM_PATH;
 
 use self::extract::Failure;
 pub(crate) use self::listener::accept;
 pub use self::listener::listen;
+use self::openapi::{Api, Operation};
 use crate::engine::Engine;
 
+fn json_api() -> Router<Arc<Engine>> {
+    let verdict = |operation: Operation| {
+        _ = operation
+            .gives::<Verdict>(200, "The verdict is `stopped`")
+            .gives::<Verdict>(202, "It is committed, and not yet `stopped`")
+    };
+    let mut api = Api::new();
+    verdict(
+        api.route("POST /v1/stops", operate::stop, "End the work in a scope")
+            .takes::<HoldRequest>(),
+    );
+    verdict(
+        api.route("POST /v1/pauses", operate::pause, "Freeze the work in a scope")
+            .takes::<HoldRequest>(),
+    );
+    verdict(
+        api.route("POST /v1/drills", operate::drill, "Rehearse a stop, holding no work")
+            .takes::<DrillRequest>(),
+    );
+    api.route("POST /v1/resumes", operate::resume, "Lift stops and pauses")
+        .takes::<ResumeRequest>()
+        .gives::<Resumed>(200, "What was lifted");
+    api.route("POST /v1/alerts", alerts::receive, "Alertmanager's webhook")
+        .takes::<alerts::Notification>()
+        .gives::<alerts::Taken>(200, "All were taken");
+    api.route("GET /v1/stops/{epoch}", operate::verdict, "A verdict as it stands")
+        .query::<VerdictQuery>()
+        .gives::<Verdict>(200, "The verdict");
+    api.route("GET /v1/stops/{epoch}/receipt", observe::receipt, "A signed account of a stop")
+        .gives::<Receipt>(200, "The receipt");
+    api.route("GET /v1/preview", observe::preview, "What a stop would hit")
+        .query::<PreviewQuery>()
+        .gives::<Preview>(200, "Nothing was written");
+    api.route("GET /v1/status", operate::status, "What is in force, and the workers")
+        .query::<StatusQuery>()
+        .gives::<Status>(200, "A page of each");
+    api.route("GET /v1/fleet", observe::fleet, "The tree of scopes")
+        .query::<FleetQuery>()
+        .gives::<Fleet>(200, "The open branches");
+    api.route("GET /v1/log", operate::log, "Records, with their verdicts")
+        .query::<LogQuery>()
+        .gives::<Log>(200, "A signed page");
+    api.route("POST /v1/tickets", operate::ticket, "Take a ticket")
+        .takes::<GrantRequest>()
+        .gives::<Ticket>(200, "The ticket");
+    api.route("POST /v1/checks", operate::check, "Whether work may start")
+        .takes::<GrantRequest>()
+        .gives::<Checked>(200, "The answer");
+    api.route("GET /v1/whoami", admin::whoami, "The caller's token")
+        .gives::<Introduction>(200, "Without its secret");
+    api.route("GET /v1/tokens", admin::tokens, "The valid tokens")
+        .gives::<TokenList>(200, "Without their secrets");
+    api.route("POST /v1/tokens", admin::create_token, "Create a token")
+        .takes::<TokenRequest>()
+        .gives::<TokenInfo>(201, "With its secret");
+    api.route("POST /v1/tokens/{name}/rotate", admin::rotate_token, "Give a token a new secret")
+        .takes::<RotateRequest>()
+        .gives::<TokenInfo>(200, "With that secret");
+    api.route("DELETE /v1/tokens/{name}", admin::revoke_token, "Revoke a token")
+        .gives::<Recorded>(200, "The record");
+    api.route("POST /v1/forget", admin::forget, "Count lost workers as dead")
+        .takes::<ForgetRequest>()
+        .gives::<Recorded>(200, "The record");
+    api.route("POST /v1/recover", admin::recover, "Start a new ledger")
+        .takes::<RecoverRequest>()
+        .gives::<Recorded>(200, "The stop on everything");
+    api.route("GET /v1/backup", admin::backup, "A copy of the store")
+        .gives::<serde_json::Value>(200, "A backup file");
+    api.finish()
+}
+
 fn router(engine: Arc<Engine>) -> Router {
-    Router::new()
+    json_api()
+        .merge(console::routes())
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
+        .route("/metrics", get(observe::metrics))
         .route(STREAM_PATH, get(stream::upgrade))
-        .route("/v1/stops", post(operate::stop))
-        .route("/v1/pauses", post(operate::pause))
-        .route("/v1/stops/{epoch}", get(operate::verdict))
-        .route("/v1/resumes", post(operate::resume))
-        .route("/v1/status", get(operate::status))
-        .route("/v1/log", get(operate::log))
-        .route("/v1/tickets", post(operate::ticket))
-        .route("/v1/checks", post(operate::check))
-        .route("/v1/tokens", get(admin::tokens).post(admin::create_token))
-        .route("/v1/tokens/{name}", delete(admin::revoke_token))
-        .route("/v1/tokens/{name}/rotate", post(admin::rotate_token))
-        .route("/v1/whoami", get(admin::whoami))
-        .route("/v1/forget", post(admin::forget))
-        .route("/v1/recover", post(admin::recover))
-        .route("/v1/backup", get(admin::backup))
         .fallback(async || {
             Failure(Code::NotFound.because("there is no such route; the API is under /v1"))
         })
@@ -50,17 +115,33 @@ fn router(engine: Arc<Engine>) -> Router {
             (StatusCode::METHOD_NOT_ALLOWED, Json(ErrorBody { error }))
         })
         .layer(DefaultBodyLimit::max(limits::BODY_BYTES))
+        .layer(from_fn_with_state(engine.clone(), log_refusals))
         .with_state(engine)
+}
+
+/// The route is logged and not the path, which is the caller's text.
+async fn log_refusals(State(engine): State<Arc<Engine>>, request: Request, next: Next) -> Response {
+    let (method, route) =
+        (request.method().clone(), request.extensions().get::<MatchedPath>().cloned());
+    let credential = extract::credential(request.headers());
+    let mut response = next.run(request).await;
+    if let Some((problem, route)) = response.extensions().get::<Problem>().zip(route) {
+        let by = credential.ok().and_then(|credential| extract::token_name(&engine, credential));
+        tracing::warn!(event = "refused", %method, route = route.as_str(), status = response.status().as_u16(), by = by.as_deref(), "{problem}");
+        engine.metrics.refused.inc();
+    }
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+        .headers_mut()
+        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
 }
 
 /// Needs no token, so it leaves the details to `status`.
 async fn ready(State(engine): State<Arc<Engine>>) -> (StatusCode, &'static str) {
-    // A probe would rather hear "not ready" than wait out an election.
-    let refreshed = tokio::time::timeout(Duration::from_secs(2), engine.refresh()).await;
-    let stale = refreshed.unwrap_or_else(|elapsed| Err(Code::Unavailable.because(elapsed))).err();
-    match engine.peek(|controller, _| controller.trouble()).or(stale) {
-        None => (StatusCode::OK, "ready\n"),
-        Some(_) => {
+    match observe::is_ready(&engine).await {
+        true => (StatusCode::OK, "ready\n"),
+        false => {
             (StatusCode::SERVICE_UNAVAILABLE, "giving no leases; `killcord status` says why\n")
         }
     }

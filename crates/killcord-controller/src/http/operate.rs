@@ -1,14 +1,14 @@
 //! The routes of an incident: stop, pause, resume, and looking at the result.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
 use killcord_proto::api::{
-    Checked, Code, GrantRequest, HoldRequest, Log, LogQuery, Problem, ResumeRequest, Resumed,
-    Status, StatusQuery, Ticket, Verdict, VerdictQuery, Wait,
+    Checked, Code, DrillRequest, GrantRequest, HoldRequest, Log, LogQuery, Problem, ResumeRequest,
+    Resumed, Status, StatusQuery, Ticket, Verdict, VerdictQuery, Wait,
 };
 use killcord_proto::controller::{Command, Outcome};
 use killcord_proto::ids::Epoch;
@@ -24,7 +24,7 @@ use super::extract::{Body, Failure, Known, Params, invalid};
 /// A longer wait is shortened to this; the caller can ask again.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
-type Reply<T> = Result<Json<T>, Failure>;
+pub(super) type Reply<T> = Result<Json<T>, Failure>;
 
 fn wait(asked: Option<Wait>) -> Result<Duration, Failure> {
     let wait = match asked {
@@ -57,11 +57,7 @@ async fn hold(
     kind: HoldKind,
     request: HoldRequest,
 ) -> Result<(StatusCode, Json<Verdict>), Failure> {
-    let scope = match (request.scope, request.all) {
-        (Some(typed), false) => Scope::parse(&typed).map_err(invalid)?,
-        (None, true) => Scope::root(),
-        _ => return Err(invalid("give either `scope`, or `\"all\": true`")),
-    };
+    let scope = target(request.scope, request.all)?;
     let id = match request.id {
         Some(id) => text::name("id", &id).map_err(invalid)?,
         None => super::admin::random_hex::<8>(),
@@ -69,15 +65,7 @@ async fn hold(
     let wait = wait(request.wait)?;
     let reason_was_cut =
         request.reason.as_ref().is_some_and(|reason| reason.trim().len() > limits::REASON_BYTES);
-    let command = Command::Hold { kind, scope, id: id.as_str().into(), now: request.now };
-    let epoch =
-        caller.record(command, request.reason).await.map_err(|problem| match problem.code {
-            Code::Unavailable => Code::Unavailable.because(format!(
-                "the {kind} with id `{id}` is not known to be committed: {}",
-                problem.message
-            )),
-            _ => problem,
-        })?;
+    let epoch = commit(&caller, kind, scope, &id, request.now, request.reason).await?;
     _ = timeout(wait, caller.engine.settled(epoch)).await;
     let mut verdict = current(&caller, epoch)?;
     verdict.warnings.extend(reason_was_cut.then(text::reason_was_cut));
@@ -86,9 +74,68 @@ async fn hold(
             "`{id}` names an earlier stop that allows grace; to kill at once, use another id"
         ));
     }
-    let status =
-        if verdict.state == Proof::Stopped { StatusCode::OK } else { StatusCode::ACCEPTED };
-    Ok((status, Json(verdict)))
+    Ok(with_status(verdict))
+}
+
+fn with_status(verdict: Verdict) -> (StatusCode, Json<Verdict>) {
+    (
+        if verdict.state == Proof::Stopped { StatusCode::OK } else { StatusCode::ACCEPTED },
+        Json(verdict),
+    )
+}
+
+pub(super) fn target(scope: Option<String>, all: bool) -> Result<Scope, Failure> {
+    match (scope, all) {
+        (Some(typed), false) => Scope::parse(&typed).map_err(invalid),
+        (None, true) => Ok(Scope::root()),
+        _ => Err(invalid("give either `scope`, or `\"all\": true`")),
+    }
+}
+
+pub(super) async fn commit(
+    caller: &Known,
+    kind: HoldKind,
+    scope: Scope,
+    id: &str,
+    now: bool,
+    reason: Option<String>,
+) -> Result<Epoch, Problem> {
+    let (arrived, before) =
+        (Instant::now(), caller.engine.peek(|controller, _| controller.state().ledger.tip().epoch));
+    let epoch = caller
+        .record(Command::Hold { kind, scope, id: id.into(), now }, reason)
+        .await
+        .map_err(|problem| match problem.code {
+            Code::Unavailable => Code::Unavailable.because(format!(
+                "the {kind} with id `{id}` is not known to be committed: {}",
+                problem.message
+            )),
+            _ => problem,
+        })?;
+    if epoch <= before {
+        caller.log_repeat(format_args!("`{id}` repeats {kind} {epoch}"));
+    } else {
+        caller.engine.metrics.commit.observe(arrived.elapsed().as_secs_f64());
+    }
+    Ok(epoch)
+}
+
+pub(super) async fn drill(
+    caller: Known,
+    Body(request): Body<DrillRequest>,
+) -> Result<(StatusCode, Json<Verdict>), Failure> {
+    let (scope, wait, arrived) =
+        (target(request.scope, request.all)?, wait(request.wait)?, Instant::now());
+    let epoch = caller.record(Command::Drill { scope }, request.reason).await?;
+    caller.engine.metrics.commit.observe(arrived.elapsed().as_secs_f64());
+    _ = timeout(wait, caller.engine.settled(epoch)).await;
+    Ok(with_status(current(&caller, epoch)?))
+}
+
+pub(super) type EpochInPath = Result<Path<Epoch>, PathRejection>;
+
+pub(super) fn epoch(path: EpochInPath) -> Result<Epoch, Failure> {
+    path.map(|Path(epoch)| epoch).map_err(|_| invalid("the epoch must be a whole number"))
 }
 
 fn current(caller: &Known, epoch: Epoch) -> Result<Verdict, Problem> {
@@ -97,10 +144,10 @@ fn current(caller: &Known, epoch: Epoch) -> Result<Verdict, Problem> {
 
 pub(super) async fn verdict(
     caller: Known,
-    epoch: Result<Path<Epoch>, PathRejection>,
+    path: EpochInPath,
     Params(query): Params<VerdictQuery>,
 ) -> Reply<Verdict> {
-    let Path(epoch) = epoch.map_err(|_| invalid("the epoch must be a whole number"))?;
+    let epoch = epoch(path)?;
     let wait = wait(query.wait.map(Wait::Text))?;
     // A controller that is behind would report less than another already has.
     caller.engine.refresh().await?;
@@ -117,7 +164,12 @@ pub(super) async fn verdict(
 
 pub(super) async fn resume(caller: Known, Body(request): Body<ResumeRequest>) -> Reply<Resumed> {
     match caller.command(Command::Resume { epochs: request.epochs }, request.reason).await? {
-        Outcome::Resumed(resumed) => Ok(Json(resumed)),
+        Outcome::Resumed(resumed) => {
+            if resumed.epoch.is_none() {
+                caller.log_repeat(format_args!("a resume had nothing left to lift"));
+            }
+            Ok(Json(resumed))
+        }
         other => unreachable!("{other:?} is not a resume"),
     }
 }
@@ -138,14 +190,15 @@ pub(super) async fn log(caller: Known, Params(query): Params<LogQuery>) -> Reply
     caller.engine.refresh().await?;
     let read =
         || caller.engine.read(|controller, now| controller.log(caller.credential, &query, now));
-    let log = read().await?;
-    match query.after {
-        Some(after) if after >= log.epoch && !wait.is_zero() => {
-            _ = timeout(wait, caller.engine.appended_after(after)).await;
-            Ok(Json(read().await?))
-        }
-        _ => Ok(Json(log)),
+    let mut log = read().await?;
+    if let Some(after) = query.after.filter(|after| *after >= log.epoch && !wait.is_zero()) {
+        _ = timeout(wait, caller.engine.appended_after(after)).await;
+        log = read().await?;
     }
+    let (identity, now) =
+        caller.engine.peek(|controller, now| (controller.state().identity.clone(), now.wall));
+    log.seal(query, now, &identity.secret_key);
+    Ok(Json(log))
 }
 
 pub(super) async fn ticket(caller: Known, Body(request): Body<GrantRequest>) -> Reply<Ticket> {

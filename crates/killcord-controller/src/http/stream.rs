@@ -61,7 +61,7 @@ async fn converse(mut socket: WebSocket, engine: &Arc<Engine>, credential: Diges
             },
             received = socket.recv() => match received {
                 Some(Ok(Message::Text(frame))) => match ToController::parse(frame.as_bytes()) {
-                    Ok(message) => engine.tell(|controller, now| controller.receive(connection, message, now.boot)),
+                    Ok(message) => engine.receive(connection, message),
                     Err(why) => break Some(why),
                 },
                 Some(Ok(Message::Binary(_))) => break Some("frames are text".into()),

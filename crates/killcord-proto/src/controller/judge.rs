@@ -12,7 +12,7 @@ use crate::limits;
 use crate::roster::{Entry, Presence};
 use crate::state::State;
 use crate::tally::{Standing, Tally};
-use crate::time::{BootTime, wait_out};
+use crate::time::{BootTime, micros, wait_out};
 use crate::wire::{Answer, Frozen};
 
 /// Answers that do not yet change what is proved gather for this long, and then share one write.
@@ -43,6 +43,15 @@ impl Judge {
 
     pub fn write_at(&self) -> BootTime {
         self.write_at
+    }
+
+    fn age(&self, epoch: Epoch, now: BootTime) -> Option<Duration> {
+        self.clocks.get(&epoch).map(|clock| clock.age + now.since(clock.learned))
+    }
+
+    /// The verdicts that can still rise, oldest first, with their ages.
+    pub fn open(&self, now: BootTime) -> impl Iterator<Item = (Epoch, Duration)> {
+        self.clocks.keys().filter_map(move |&epoch| Some((epoch, self.age(epoch, now)?)))
     }
 
     pub fn lapse_at(&self) -> BootTime {
@@ -91,7 +100,11 @@ impl Judge {
 
     fn raise(&mut self, state: &State, epoch: Epoch, serial: Serial, to: Standing, now: BootTime) {
         if self.best(state, epoch).standing(serial) < to {
-            self.amend(state, epoch, now, |tally| tally.raise(serial, to));
+            let answered = self.age(epoch, now).filter(|_| to == Standing::Stopped).map(micros);
+            self.amend(state, epoch, now, |tally| {
+                tally.raise(serial, to);
+                tally.answered_us = tally.answered_us.max(answered);
+            });
         }
     }
 
@@ -184,8 +197,7 @@ impl Judge {
     /// Puts the times on whatever the draft newly proves.
     pub fn stamp(&self, draft: &mut Draft) {
         for (epoch, tally) in &mut draft.tallies {
-            let elapsed = self.clocks.get(epoch).map(|c| c.age + draft.now.boot.since(c.learned));
-            tally.stamp(elapsed.unwrap_or_default());
+            tally.stamp(self.age(*epoch, draft.now.boot).unwrap_or_default());
         }
     }
 

@@ -14,6 +14,7 @@ mod nearest;
 mod queries;
 mod rotation;
 mod sessions;
+mod survey;
 mod writing;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -10,6 +10,7 @@ use crate::api::{
     Checked, Code, Counts, GrantRequest, Introduction, Kind, Log, LogLine, LogQuery, Passage,
     Problem, Status, StatusQuery, Ticket, TokenInfo, Unconfirmed, Verdict, WorkerStatus,
 };
+use crate::attest::{self, Unsigned};
 use crate::grant::Grant;
 use crate::ids::{Digest, Epoch};
 use crate::ledger::{Event, Record};
@@ -58,7 +59,11 @@ fn page<T, K>(
 }
 
 impl Controller {
-    fn allowed(&self, credential: Digest, permission: Permission) -> Result<Caller<'_>, Problem> {
+    pub(super) fn allowed(
+        &self,
+        credential: Digest,
+        permission: Permission,
+    ) -> Result<Caller<'_>, Problem> {
         let caller = self.state.caller(credential)?;
         caller.require(permission).map(|()| caller)
     }
@@ -80,6 +85,26 @@ impl Controller {
         Ok(verdict)
     }
 
+    /// A signed account of the verdict as it stands, which names all the unconfirmed.
+    pub fn receipt(&self, credential: Digest, epoch: Epoch, now: Now) -> Result<Unsigned, Problem> {
+        let caller = self.allowed(credential, Permission::View)?;
+        let (Some(mut verdict), Some(record)) =
+            (self.render(caller, epoch, usize::MAX, now.boot), self.state.ledger.get(epoch))
+        else {
+            return Err(no_hold_at(epoch));
+        };
+        // Anybody else would be given only some of the names.
+        caller.require_on(Permission::View, [&verdict.scope])?;
+        verdict.ledger = self.state.ledger.id_at(epoch).unwrap_or(verdict.ledger);
+        Ok(Unsigned {
+            killcord_receipt: attest::FORMAT,
+            verdict,
+            previous: record.previous,
+            hash: record.hash,
+            issued_at: now.wall,
+        })
+    }
+
     fn render(
         &self,
         caller: Caller,
@@ -96,8 +121,13 @@ impl Controller {
             let name =
                 entry.map(|entry| &entry.spec.name).or_else(|| tally.last_names.get(&serial))?;
             let note = tally.notes.get(&serial).cloned();
-            (sees_all || entry.is_some_and(|entry| caller.sees_worker(entry)))
-                .then(|| Unconfirmed { serial, name: name.clone(), state: standing, note })
+            let lease_end = entry
+                .filter(|_| standing != Standing::Lapsed)
+                .and_then(|entry| self.judge.lease_ends(epoch, entry));
+            let lease_ends_ms = lease_end.map_or(0, |end| millis(end.since(now)));
+            (sees_all || entry.is_some_and(|entry| caller.sees_worker(entry))).then(|| {
+                Unconfirmed { serial, name: name.clone(), state: standing, lease_ends_ms, note }
+            })
         });
         let awaited = tally.unconfirmed().filter(|(_, standing)| *standing != Standing::Lapsed);
         let lease_ends = awaited
@@ -119,6 +149,7 @@ impl Controller {
             state: tally.proof(),
             fenced_ms: as_millis(tally.fenced_us),
             stopped_ms: as_millis(tally.stopped_us),
+            last_answer_ms: as_millis(tally.answered_us),
             counts: Counts { waiting, lapsed, draining, stopped },
             unconfirmed: named.take(most_names).collect(),
             forgotten: tally
@@ -174,6 +205,7 @@ impl Controller {
         Ok(Status {
             ledger: state.ledger_id(),
             epoch: state.ledger.tip().epoch,
+            signer: state.identity.lineage.key.fingerprint(),
             trouble: self.trouble(),
             stops: epochs.into_iter().filter_map(verdict).collect(),
             stops_total: in_force.len(),
@@ -192,9 +224,8 @@ impl Controller {
         around: BTreeSet<Scope>,
     ) -> Result<Option<BTreeSet<Epoch>>, Problem> {
         let ledger = &self.state.ledger;
-        let typed_or_root = |typed: &Option<String>| match typed.as_deref() {
-            Some("*") => Ok(Some(Scope::root())),
-            typed => optional_scope(typed),
+        let typed_or_root = |typed: &Option<String>| {
+            typed.as_deref().map(Scope::parse_shown).transpose().map_err(invalid)
         };
         let (on, covering) = (typed_or_root(&query.on)?, typed_or_root(&query.covering)?);
         let candidates: Vec<_> = match on.as_ref().or(covering.as_ref()) {
@@ -254,6 +285,7 @@ impl Controller {
             epoch: ledger.tip().epoch,
             records: records.into_iter().map(line).collect(),
             cursor: cursor.or(scan_cursor),
+            seals: Vec::new(),
         })
     }
 

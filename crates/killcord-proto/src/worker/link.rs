@@ -19,6 +19,8 @@ enum Phase {
     },
 }
 
+
+
 /// What has come due.
 pub(super) enum Due {
     Dial,

@@ -21,7 +21,7 @@ use crate::head::{Head, Lineage};
 use crate::ids::{Digest, Epoch, PublicKey, WorkerId};
 use crate::roster::Spec;
 use crate::scope::Scope;
-use crate::time::BootTime;
+use crate::time::{BootTime, millis};
 use crate::view::View;
 use crate::wire::{Join, Notice, Renewal, ToController, ToWorker, Update};
 use crate::{index, limits};
@@ -86,6 +86,7 @@ pub struct Worker {
     link: Link,
     known: Option<Known>,
     lease_end: Option<BootTime>,
+    margin_ms: Option<u64>,
     asked: BTreeMap<u64, Asked>,
     last_number: u64,
     first_number_on_link: u64,
@@ -121,6 +122,7 @@ impl Worker {
             phase: Phase::Working,
             known: None,
             lease_end: None,
+            margin_ms: None,
             asked: BTreeMap::new(),
             last_number: 0,
             first_number_on_link: 0,
@@ -280,6 +282,7 @@ impl Worker {
         if self.asked.len() > REMEMBERED_RENEWALS {
             self.asked.pop_first();
         }
+        let margin_ms = self.margin_ms.take();
         let join = Join {
             spec: self.spec.clone(),
             marked: self.marks.is_marked(),
@@ -291,6 +294,7 @@ impl Worker {
             have: self.known.as_ref().map_or(Epoch(0), |known| known.view.epoch()),
             head,
             marks: self.marks.changes,
+            margin_ms,
             join: (!self.joined).then_some(join),
             answer: self.answer(),
         })));
@@ -381,6 +385,7 @@ impl Worker {
         self.link.succeeded();
         self.served_number = self.served_number.max(number);
         if !self.is_leaving() {
+            self.margin_ms = self.lease_end.map(|end| millis(end.since(now)));
             // Counts from when we asked, so a slow reply can only shorten the lease.
             self.lease_end = self.lease_end.max(Some(asked.at + self.spec.lease()));
         }

@@ -2,13 +2,18 @@
 //!
 //! Requests hold scopes as typed, so that their errors are the same as on the command line.
 
+mod fleet;
+
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::fleet::{Branch, Fleet, FleetQuery, Hit, Preview, PreviewQuery};
 use crate::access::Role;
-use crate::ids::{Epoch, LedgerId, Serial};
+use crate::attest::Seal;
+use crate::ids::{Digest, Epoch, LedgerId, Serial};
 use crate::is_default;
 use crate::ledger::{Author, Record};
 use crate::roster::Presence;
@@ -19,7 +24,7 @@ use crate::time::WallTime;
 /// Carries the caller's user and host, for the log.
 pub const FROM_HEADER: &str = "killcord-from";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     Invalid,
@@ -53,20 +58,22 @@ impl Code {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, thiserror::Error,
+)]
 #[error("{}", crate::text::Plain(.message))]
 pub struct Problem {
     pub code: Code,
     pub message: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     pub error: Problem,
 }
 
 /// A duration in a request: `"500ms"`, or a number of seconds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a duration such as \"5s\", or a number of seconds")]
 pub enum Wait {
     Seconds(f64),
@@ -74,7 +81,7 @@ pub enum Wait {
 }
 
 /// A misspelt field is refused: ignoring it could turn a rehearsal into a stop.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HoldRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,13 +95,22 @@ pub struct HoldRequest {
     pub wait: Option<Wait>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DrillRequest {
+    pub scope: Option<String>,
+    pub all: bool,
+    pub reason: Option<String>,
+    pub wait: Option<Wait>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct VerdictQuery {
     pub wait: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub waiting: usize,
     pub lapsed: usize,
@@ -109,7 +125,7 @@ impl Counts {
 }
 
 /// The records that have a verdict.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Stop,
@@ -128,7 +144,7 @@ impl fmt::Display for Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Verdict {
     pub epoch: Epoch,
     pub id: Arc<str>,
@@ -142,6 +158,9 @@ pub struct Verdict {
     pub state: Proof,
     pub fenced_ms: Option<f64>,
     pub stopped_ms: Option<f64>,
+    /// When the latest worker to confirm did so.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_answer_ms: Option<f64>,
     pub counts: Counts,
     /// The first of them, if there are very many; `counts` is always whole.
     pub unconfirmed: Vec<Unconfirmed>,
@@ -175,37 +194,40 @@ impl Verdict {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Unconfirmed {
     pub serial: Serial,
     pub name: String,
     pub state: Standing,
+    /// How much longer its lease and grace may run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lease_ends_ms: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub note: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Near {
     pub scopes: Vec<Scope>,
     /// The scopes of workers whose name is what was typed.
     pub scopes_of_named_workers: Vec<Scope>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ResumeRequest {
     pub epochs: Vec<Epoch>,
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Resumed {
     /// The resume's own record, if anything was left to lift.
     pub epoch: Option<Epoch>,
     pub lifted: Vec<Epoch>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StatusQuery {
     /// Keeps what lies above or beneath this scope, and workers that have it as their name.
@@ -219,10 +241,12 @@ pub struct StatusQuery {
     pub workers_cursor: Option<Serial>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub ledger: LedgerId,
     pub epoch: Epoch,
+    /// The fingerprint of the key that signs receipts.
+    pub signer: Digest,
     /// Why this controller can give no lease. What it shows may then be out of date.
     pub trouble: Option<Problem>,
     pub stops: Vec<Verdict>,
@@ -233,7 +257,7 @@ pub struct Status {
     pub workers_cursor: Option<Serial>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct WorkerStatus {
     pub serial: Serial,
     pub name: String,
@@ -247,7 +271,7 @@ pub struct WorkerStatus {
     pub joined_at: WallTime,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogQuery {
     pub scope: Option<String>,
@@ -261,16 +285,19 @@ pub struct LogQuery {
     pub wait: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Log {
     pub ledger: LedgerId,
     pub epoch: Epoch,
     pub records: Vec<LogLine>,
     /// The next `cursor`, or with `after` the next `after`. Absent when there is no more for now.
     pub cursor: Option<Epoch>,
+    /// One for each page whose records are here.
+    #[serde(default)]
+    pub seals: Vec<Seal>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct LogLine {
     #[serde(flatten)]
     pub record: Arc<Record>,
@@ -279,7 +306,7 @@ pub struct LogLine {
 }
 
 /// Asks for a ticket, or whether one would pass.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GrantRequest {
     pub scopes: Vec<String>,
@@ -287,14 +314,14 @@ pub struct GrantRequest {
     pub tickets: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Ticket {
     pub ticket: String,
     pub ledger: LedgerId,
     pub epoch: Epoch,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Passage {
     Allowed,
@@ -302,13 +329,13 @@ pub enum Passage {
     Stopped,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Checked {
     pub state: Passage,
     pub why: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRequest {
     pub name: String,
@@ -317,14 +344,14 @@ pub struct TokenRequest {
     pub scopes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RotateRequest {
     /// How long the present secret stays valid.
     pub overlap: String,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TokenInfo {
     pub name: Arc<str>,
     pub role: Role,
@@ -339,7 +366,7 @@ pub struct TokenInfo {
 }
 
 /// What any valid token may learn: of itself, and of the controller that it has reached.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Introduction {
     pub token: TokenInfo,
     pub ledger: LedgerId,
@@ -347,19 +374,19 @@ pub struct Introduction {
     pub trouble: Option<Problem>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct TokenList {
     pub tokens: Vec<TokenInfo>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ForgetRequest {
     pub serials: Vec<Serial>,
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RecoverRequest {
     /// The ledger to retire. Naming it makes a repeat harmless.
@@ -371,7 +398,7 @@ pub struct RecoverRequest {
 }
 
 /// The record that a command made.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Recorded {
     pub epoch: Epoch,
     /// The gateways' answers so far, when an agent's token is revoked.

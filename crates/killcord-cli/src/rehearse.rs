@@ -1,0 +1,83 @@
+//! `killcord drill` and `killcord stop --dry-run`. Neither holds any work.
+
+use std::time::{Duration, Instant};
+
+use killcord::internal::client::{Call, Client};
+use killcord_proto::api::{DrillRequest, Hit, Preview, PreviewQuery, Verdict, Wait};
+use killcord_proto::roster::Presence;
+use killcord_proto::scope;
+use killcord_proto::text::some_of;
+
+use crate::args::{self, Drill, Hold};
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output, count};
+use crate::{hold, verdict};
+
+pub async fn drill(client: &Client, args: Drill, out: Output) -> Outcome {
+    let (started, wait) = (Instant::now(), Duration::from_millis(100));
+    let request = DrillRequest {
+        scope: args.scope.map(|scope| scope.to_string()),
+        all: args.all,
+        reason: args::reason(args.reason.as_ref()),
+        wait: Some(Wait::Seconds(wait.as_secs_f64())),
+    };
+    let sent: Verdict =
+        client.call(&Call::post("/v1/drills", &request).waiting(wait).once()).await?;
+    let verdict =
+        hold::await_verdict(client, sent, args.timeout.map(|timeout| started + timeout)).await;
+    out.result(&verdict, || verdict::print(&verdict, true));
+    if verdict.counts.total() == 0 {
+        output::warning(format_args!(
+            "no worker at {} would hear of a stop on {}",
+            client.address(),
+            verdict.scope
+        ));
+        verdict.near.iter().for_each(|near| hold::suggest(near, &verdict.scope));
+    }
+    Ok(verdict::exit(&verdict, verdict.counts.total() > 0))
+}
+
+pub async fn dry_run(client: &Client, args: Hold, out: Output) -> Outcome {
+    let query = PreviewQuery { scope: args.scope.map(|scope| scope.to_string()), all: args.all };
+    let preview: Preview = client.call(&Call::get("/v1/preview", &query)).await?;
+    out.result(&preview, || {
+        let Preview { scope, workers_total, watchers_total, agents, agents_total, .. } = &preview;
+        output::line(format_args!(
+            "a stop on {} would end the work of {}",
+            verdict::scope(scope),
+            count(*workers_total, "worker")
+        ));
+        list(&preview.workers, *workers_total);
+        if *watchers_total > 0 {
+            output::line(format_args!("and any work under that scope in {} more", watchers_total));
+            list(&preview.watchers, *watchers_total);
+        }
+        if *agents_total > 0 {
+            output::line(format_args!(
+                "gateways would refuse {}: {}",
+                count(*agents_total, "agent"),
+                some_of(agents.iter())
+            ));
+        }
+        output::line("it would void every earlier ticket under that scope. Nothing was written");
+    });
+    preview.near.iter().for_each(|near| hold::suggest(near, &preview.scope));
+    let matches_nothing =
+        preview.workers_total + preview.watchers_total + preview.agents_total == 0;
+    Ok(if matches_nothing && !args.allow_unmatched { Exit::Unmatched } else { Exit::Done })
+}
+
+fn list(workers: &[Hit], total: usize) {
+    let silent = |worker: &Hit| if worker.presence == Presence::Open { "" } else { "silent" };
+    output::table(workers.iter().map(|worker| {
+        [
+            worker.name.clone(),
+            format!("#{}", worker.serial),
+            scope::list(&worker.scopes),
+            silent(worker).into(),
+        ]
+    }));
+    if total > workers.len() {
+        output::line(format_args!("  and {} more", total - workers.len()));
+    }
+}

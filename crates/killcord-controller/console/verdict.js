@@ -1,0 +1,182 @@
+import { button, byId, byline, count, draw, el, scopeName, span } from "./dom.js";
+
+/** @import { Hit, Standing, Unconfirmed, Verdict } from "./api.js" */
+
+const MOST_CELLS = 200;
+const MARKS = {
+  stopped: "✓",
+  draining: "↓",
+  lapsed: "!",
+  waiting: "?",
+  fenced: "◐",
+  committed: "○",
+};
+const PROMISES = {
+  committed: "Saved, but some workers may still start work.",
+  fenced: "Nothing new can start. Work may still be running on the workers named below.",
+  stopped: "No covered work is running, and none can start.",
+};
+
+/** @param {Verdict} verdict */
+const total = ({ counts }) => counts.stopped + counts.draining + counts.lapsed + counts.waiting;
+
+/** @param {Verdict} verdict */
+export const title = ({ kind, epoch, scope }) =>
+  `${kind[0].toUpperCase()}${kind.slice(1)} ${epoch} on ${scopeName(scope)}`;
+
+/** @param {Verdict} verdict */
+export const confirmed = (verdict) =>
+  `${verdict.counts.stopped.toLocaleString("en")} of ${count(total(verdict), "worker")} confirmed${verdict.matched ? "" : "; it matched nothing"}`;
+
+/**
+ * A drill stops nothing, and neither does a new token, so they take none of a stop's words.
+ * @param {Verdict} verdict
+ */
+function word({ kind, state }) {
+  if (kind === "stop" || kind === "pause") return `${MARKS[state]} ${state}`;
+  return `${MARKS[state]} ${state === "stopped" ? "all answered" : "not all answered"}`;
+}
+
+/** @param {Verdict} verdict */
+export const badge = (verdict) => el(`span.badge.${verdict.state}`, word(verdict));
+
+/** @param {Verdict} verdict */
+function cells(verdict) {
+  const each = Math.ceil(total(verdict) / MOST_CELLS) || 1;
+  const standings = /** @type {Standing[]} */ (["stopped", "draining", "lapsed", "waiting"]).filter(
+    (standing) => verdict.counts[standing],
+  );
+  const grid = el(
+    "div.cells",
+    ...standings.flatMap((standing) =>
+      Array.from({ length: Math.ceil(verdict.counts[standing] / each) }, () =>
+        el(`span.${standing}`, MARKS[standing]),
+      ),
+    ),
+  );
+  grid.ariaHidden = "true";
+  const legend = standings.map((standing) =>
+    el(`span.badge.${standing}`, `${MARKS[standing]} ${verdict.counts[standing]} ${standing}`),
+  );
+  return el(
+    "div",
+    el("p.dim", each > 1 ? `Each square is up to ${each} workers` : "Each worker"),
+    grid,
+    el("p", ...legend.flatMap((entry) => [entry, " "])),
+  );
+}
+
+/** @param {Unconfirmed} worker */
+function unconfirmed({ name, state, lease_ends_ms, note }) {
+  const meaning = {
+    waiting: `no answer yet; its lease ends within ${span(lease_ends_ms ?? 0)}`,
+    lapsed: "no answer, and its lease is over; it may be in mid-action",
+    draining: `still running${note ? `: ${note}` : ""}`,
+    stopped: "",
+  };
+  return el(
+    "li",
+    el(`span.badge.${state}`, `${MARKS[state]} ${state}`),
+    el("strong", name),
+    el("span.dim", meaning[state]),
+  );
+}
+
+/** One verdict, as it rises. */
+export class Watched {
+  /** @param {number} epoch @param {Hit[]} [previewed] Who was on the roster just before. */
+  constructor(epoch, previewed = []) {
+    this.epoch = epoch;
+    this.previewed = previewed;
+    this.since = performance.now();
+    /** The controller's time of each rise that this page saw, and the share confirmed by then. */
+    this.shares = [[0, 0]];
+    this.isRising = true;
+  }
+
+  /** @param {Verdict} verdict */
+  chart(verdict) {
+    const [time, share] = [
+      verdict.last_answer_ms ?? 0,
+      total(verdict) ? verdict.counts.stopped / total(verdict) : 1,
+    ];
+    const [lastTime, lastShare] = this.shares[this.shares.length - 1];
+    // A goodbye confirms too, and has no time of its own.
+    if (share > lastShare)
+      this.shares.push([Math.max(time, lastTime, verdict.stopped_ms ?? 0), share]);
+    const end = Math.max(
+      verdict.stopped_ms ?? performance.now() - this.since,
+      verdict.fenced_ms ?? 0,
+      time,
+      0.1,
+    );
+    const steps = this.shares.map(([at, level]) => `H${(96 * at) / end}V${100 - 98 * level}`);
+    const [chart, path] = ["svg", "path"].map((tag) =>
+      document.createElementNS("http://www.w3.org/2000/svg", tag),
+    );
+    path.setAttribute("d", `M-1 102V100${steps.join("")}H101V102`);
+    for (const [name, value] of Object.entries({
+      class: "chart",
+      viewBox: "0 0 100 100",
+      preserveAspectRatio: "none",
+      "aria-hidden": "true",
+    }))
+      chart.setAttribute(name, value);
+    chart.append(path);
+    return el(
+      "div",
+      el("p.dim", `Share confirmed over time: ${Math.floor(100 * share)}%`),
+      chart,
+      el("p.axis.dim", el("span", "0"), el("span", span(end))),
+    );
+  }
+
+  /** @param {Verdict} verdict */
+  draw(verdict) {
+    const { state, counts, kind, forgotten } = verdict;
+    this.isRising = counts.waiting + counts.draining > 0;
+    const took = verdict.stopped_ms ?? verdict.fenced_ms;
+    const status = el(`span.state.${state}`, word(verdict));
+    status.role = "status";
+    const unnamed = total(verdict) - counts.stopped - verdict.unconfirmed.length;
+    const open = new Set(verdict.unconfirmed.map((worker) => worker.serial));
+    const done = unnamed ? [] : this.previewed.filter((worker) => !open.has(worker.serial));
+    const holds = kind === "stop" || kind === "pause";
+
+    const panel = byId("verdict");
+    panel.hidden = false;
+    panel.style.setProperty(
+      "--tone",
+      `var(--${{ committed: "red", fenced: "amber", stopped: "green" }[state]})`,
+    );
+    draw(
+      panel,
+      el(
+        "div.wide",
+        el("div.heading", el("h2", title(verdict)), button("small.quiet", "Close", "hide", "")),
+        el("p", status, took !== null && ` after ${span(took)}`, ` · ${confirmed(verdict)}`),
+        el(
+          "p",
+          verdict.lifted
+            ? "It has since been lifted, so new work may start."
+            : holds && PROMISES[state],
+        ),
+        byline(verdict),
+      ),
+      cells(verdict),
+      this.chart(verdict),
+      el(
+        "ul.names.wide",
+        ...verdict.unconfirmed.map(unconfirmed),
+        unnamed > 0 && el("li.dim", `And ${unnamed} more.`),
+        forgotten.length > 0 && el("li.dim", `Counted on an admin's word: ${forgotten.join(", ")}`),
+      ),
+      done.length > 0 &&
+        el(
+          "details.wide.dim",
+          el("summary", "Who has confirmed"),
+          done.map((worker) => worker.name).join(", "),
+        ),
+    );
+  }
+}

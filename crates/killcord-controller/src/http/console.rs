@@ -1,0 +1,43 @@
+//! The console's files, which are built into the executable.
+
+use axum::Router;
+use axum::http::header;
+use axum::routing::get;
+
+/// Nothing is fetched from elsewhere, no text can become a script, and no other site can frame it.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+macro_rules! files {
+    ($($name:literal: $kind:literal),* $(,)?) => {
+        [$((concat!("/console/", $name), $kind, include_str!(concat!("../../console/", $name)))),*]
+    };
+}
+
+pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    let page = ("/", "text/html", include_str!("../../console/index.html"));
+    let files = files! {
+        "icon.svg": "image/svg+xml",
+        "style.css": "text/css",
+        "api.js": "text/javascript",
+        "dialogs.js": "text/javascript",
+        "dom.js": "text/javascript",
+        "lists.js": "text/javascript",
+        "main.js": "text/javascript",
+        "tree.js": "text/javascript",
+        "verdict.js": "text/javascript",
+    };
+    files.into_iter().chain([page]).fold(Router::new(), |router, (path, kind, text)| {
+        let headers = [
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_FRAME_OPTIONS, "DENY"),
+            (header::REFERRER_POLICY, "no-referrer"),
+        ];
+        router.route(
+            path,
+            get(async move || {
+                (headers, [(header::CONTENT_TYPE, format!("{kind}; charset=utf-8"))], text)
+            }),
+        )
+    })
+}

@@ -1,0 +1,66 @@
+//! The routes that only look: the tree of scopes, a dry run, a receipt, and metrics.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::header;
+use axum::response::IntoResponse;
+use killcord_proto::access::Permission;
+use killcord_proto::api::{Code, Fleet, FleetQuery, Preview, PreviewQuery};
+use killcord_proto::attest::Receipt;
+use killcord_proto::scope::Scope;
+
+use super::extract::{Failure, Known, Params};
+use super::operate::{self, EpochInPath, Reply};
+
+pub(super) async fn fleet(
+    Known { engine, credential, .. }: Known,
+    Params(query): Params<FleetQuery>,
+) -> Reply<Fleet> {
+    engine.refresh().await?;
+    let census = engine.read(|controller, _| controller.census(credential)).await?;
+    let counted = tokio::task::spawn_blocking(move || census.branches(&query)).await;
+    let mut branches = counted.map_err(|error| Code::Unavailable.because(error))??;
+    engine.read(|controller, _| controller.mark_held(credential, &mut branches)).await?;
+    Ok(Json(Fleet { branches }))
+}
+
+pub(super) async fn preview(
+    Known { engine, credential, .. }: Known,
+    Params(query): Params<PreviewQuery>,
+) -> Reply<Preview> {
+    let scope = operate::target(query.scope, query.all)?;
+    engine.refresh().await?;
+    Ok(Json(engine.read(|controller, _| controller.preview(credential, scope)).await?))
+}
+
+pub(super) async fn receipt(
+    Known { engine, credential, .. }: Known,
+    path: EpochInPath,
+) -> Reply<Receipt> {
+    let epoch = operate::epoch(path)?;
+    engine.refresh().await?;
+    let (account, identity) = engine
+        .read(|controller, now| {
+            (controller.receipt(credential, epoch, now), controller.state().identity.clone())
+        })
+        .await;
+    Ok(Json(account?.sign(&identity.secret_key)))
+}
+
+pub(super) async fn metrics(
+    Known { engine, credential, .. }: Known,
+) -> Result<impl IntoResponse, Failure> {
+    engine.peek(|controller, _| {
+        controller.state().caller(credential)?.require_on(Permission::View, [&Scope::root()])
+    })?;
+    let ready = is_ready(&engine).await;
+    engine.read(|controller, now| engine.metrics.take_stock(controller, ready, now.boot)).await;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], engine.metrics.text()))
+}
+
+pub(super) async fn is_ready(engine: &std::sync::Arc<crate::engine::Engine>) -> bool {
+    // A probe would rather hear "not ready" than wait out an election.
+    let refreshed = tokio::time::timeout(Duration::from_secs(2), engine.refresh()).await;
+    refreshed == Ok(Ok(())) && engine.peek(|controller, _| controller.trouble().is_none())
+}

@@ -1,0 +1,172 @@
+//! What one controller measures. No label grows with the fleet.
+//!
+//! Verdicts and closings are counted by the controller that wrote them, so they add up across several.
+
+use std::time::Duration;
+
+use killcord_proto::controller::Controller;
+use killcord_proto::roster::Presence;
+use killcord_proto::state::State;
+use killcord_proto::store::{Change, Row, Write};
+use killcord_proto::time::BootTime;
+use killcord_proto::wire::Renewal;
+use prometheus::core::Collector;
+use prometheus::{
+    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
+    TextEncoder,
+};
+
+const SECONDS: &[f64] =
+    &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0];
+const SHARES: &[f64] = &[0.0, 0.1, 0.25, 0.5, 0.7, 0.9];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    workers: IntGaugeVec,
+    epoch: Gauge,
+    in_force: Gauge,
+    unconfirmed: Gauge,
+    oldest_unconfirmed: Gauge,
+    ready: Gauge,
+    lapses: IntCounterVec,
+    margin: Histogram,
+    pub commit: Histogram,
+    fenced: Histogram,
+    stopped: Histogram,
+    pub refused: IntCounter,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: Collector + Clone + 'static>(
+            registry: &Registry,
+            metric: prometheus::Result<M>,
+        ) -> M {
+            metric
+                .and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
+                .expect("the names are valid and distinct")
+        }
+        let registry =
+            Registry::new_custom(Some("killcord".into()), None).expect("the prefix is valid");
+        let gauge = |name: &str, help: &str| add(&registry, Gauge::new(name, help));
+        let histogram = |name: &str, help: &str, buckets: &[f64]| {
+            add(
+                &registry,
+                Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets.into())),
+            )
+        };
+        let lapses = Opts::new(
+            "lapses_total",
+            "Lapses: entries closed for silence, and lapses that workers reported afterwards.",
+        );
+        let lapses = add(&registry, IntCounterVec::new(lapses, &["evidence"]));
+        ["silence", "report"]
+            .into_iter()
+            .for_each(|evidence| lapses.with_label_values(&[evidence]).reset());
+        Self {
+            workers: add(
+                &registry,
+                IntGaugeVec::new(Opts::new("workers", "Entries on the roster."), &["state"]),
+            ),
+            epoch: gauge("epoch", "The ledger's last epoch."),
+            in_force: gauge("holds_in_force", "Stops and pauses in force."),
+            unconfirmed: gauge(
+                "unconfirmed_stops",
+                "Stops in force whose verdict is not yet stopped.",
+            ),
+            oldest_unconfirmed: gauge(
+                "oldest_unconfirmed_stop_age_seconds",
+                "The age of the oldest of those, or 0.",
+            ),
+            ready: gauge("ready", "1 if this controller can give a lease."),
+            lapses,
+            margin: histogram(
+                "lease_margin_ratio",
+                "The share of its old lease that a worker had left at a renewal.",
+                SHARES,
+            ),
+            commit: histogram(
+                "commit_seconds",
+                "From a stop's, pause's or drill's arrival to its commit.",
+                SECONDS,
+            ),
+            fenced: histogram(
+                "fenced_seconds",
+                "From a record's write to its verdict of fenced.",
+                SECONDS,
+            ),
+            stopped: histogram(
+                "stopped_seconds",
+                "From a record's write to its verdict of stopped.",
+                SECONDS,
+            ),
+            refused: add(
+                &registry,
+                IntCounter::new(
+                    "refused_requests_total",
+                    "API requests that were answered with an error.",
+                ),
+            ),
+            registry,
+        }
+    }
+
+    pub fn renewing(&self, state: &State, renewal: &Renewal) {
+        if let Some((margin_ms, entry)) = renewal.margin_ms.zip(state.roster.with_id(renewal.entry))
+        {
+            self.margin.observe((margin_ms as f64 / entry.spec.lease_ms as f64).min(1.0));
+            if margin_ms == 0 {
+                self.lapses.with_label_values(&["report"]).inc();
+            }
+        }
+    }
+
+    /// What to count if this write, decided from `state`, is committed.
+    pub fn of_write(&self, state: &State, write: &Write) -> impl FnOnce(&Self) + use<> {
+        let (mut closed, mut fenced, mut stopped) = (0, Vec::new(), Vec::new());
+        for change in &write.changes {
+            match change {
+                Change::Put(Row::Entry(entry)) => {
+                    closed += u64::from(entry.presence == Presence::Closed)
+                }
+                // One that concerned nobody has no time to speak of.
+                Change::Put(Row::Tally(tally)) if let Some(old) = state.tally(tally.epoch) => {
+                    fenced.extend(tally.fenced_us.filter(|_| old.fenced_us.is_none()));
+                    stopped.extend(tally.stopped_us.filter(|_| old.stopped_us.is_none()));
+                }
+                _ => {}
+            }
+        }
+        move |metrics| {
+            metrics.lapses.with_label_values(&["silence"]).inc_by(closed);
+            fenced.into_iter().for_each(|micros| metrics.fenced.observe(micros as f64 / 1e6));
+            stopped.into_iter().for_each(|micros| metrics.stopped.observe(micros as f64 / 1e6));
+        }
+    }
+
+    pub fn take_stock(&self, controller: &Controller, ready: bool, now: BootTime) {
+        let (state, mut workers) = (controller.state(), [0; 3]);
+        state
+            .roster
+            .entries()
+            .filter(|entry| !entry.spared)
+            .for_each(|entry| workers[entry.presence as usize] += 1);
+        ["open", "closed", "lost"]
+            .into_iter()
+            .zip(workers)
+            .for_each(|(name, count)| self.workers.with_label_values(&[name]).set(count));
+        self.epoch.set(state.ledger.tip().epoch.0 as f64);
+        self.in_force.set(state.ledger.in_force().len() as f64);
+        self.unconfirmed.set(controller.unconfirmed_stops(now).count() as f64);
+        self.oldest_unconfirmed.set(
+            controller.unconfirmed_stops(now).max().as_ref().map_or(0.0, Duration::as_secs_f64),
+        );
+        self.ready.set(f64::from(ready));
+    }
+
+    pub fn text(&self) -> String {
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .expect("a String takes any write")
+    }
+}

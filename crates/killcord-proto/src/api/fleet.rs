@@ -1,0 +1,73 @@
+//! The fleet as a tree of scopes, and what a stop would hit.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Near;
+use crate::ids::Serial;
+use crate::ledger::HoldKind;
+use crate::roster::Presence;
+use crate::scope::Scope;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct FleetQuery {
+    /// The scopes whose branches are wanted, separated by commas. The root's always are.
+    pub open: Option<String>,
+    /// Keeps the workers with this text in their name or in a scope.
+    pub find: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Fleet {
+    /// The root first, and each branch after its parent.
+    pub branches: Vec<Branch>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Branch {
+    pub scope: Scope,
+    /// With a scope of their own at or beneath this one.
+    pub workers: usize,
+    /// Those among them whose entries are closed or lost.
+    pub silent: usize,
+    pub is_leaf: bool,
+    /// Its branches that are left out, past the limit.
+    pub omitted: usize,
+    /// What is in force at or above it.
+    pub held_by: Option<HoldKind>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PreviewQuery {
+    pub scope: Option<String>,
+    pub all: bool,
+}
+
+/// The totals are whole, and the lists hold the first of them.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Preview {
+    pub scope: Scope,
+    /// All of their work would be stopped.
+    pub workers: Vec<Hit>,
+    pub workers_total: usize,
+    /// They would be asked, and would stop only their work under this scope.
+    pub watchers: Vec<Hit>,
+    pub watchers_total: usize,
+    /// The agents' tokens that gateways would refuse.
+    pub agents: Vec<Arc<str>>,
+    pub agents_total: usize,
+    /// What may have been meant, if no worker's own scope and no agent is covered.
+    pub near: Option<Near>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Hit {
+    pub serial: Serial,
+    pub name: String,
+    pub scopes: Vec<Scope>,
+    pub presence: Presence,
+}

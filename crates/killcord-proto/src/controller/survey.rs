@@ -1,0 +1,85 @@
+//! Looking over the fleet: who is there, whom a stop would hit, and what is still unconfirmed.
+
+use std::time::Duration;
+
+use super::{Controller, nearest};
+use crate::access::Permission;
+use crate::api::{Branch, Hit, Kind, Preview, Problem};
+use crate::census::Census;
+use crate::ids::Digest;
+use crate::ledger::HoldKind;
+use crate::limits;
+use crate::roster::Entry;
+use crate::scope::Scope;
+use crate::time::BootTime;
+
+impl Controller {
+    pub fn census(&self, credential: Digest) -> Result<Census, Problem> {
+        let caller = self.allowed(credential, Permission::View)?;
+        let seen =
+            self.state.roster.entries().filter(|entry| !entry.spared && caller.sees_worker(entry));
+        Ok(Census { workers: seen.map(|entry| (entry.spec.clone(), entry.presence)).collect() })
+    }
+
+    /// It leaves out branches that are beside the caller's scopes.
+    pub fn mark_held(&self, credential: Digest, branches: &mut Vec<Branch>) -> Result<(), Problem> {
+        let (caller, ledger) = (self.allowed(credential, Permission::View)?, &self.state.ledger);
+        branches.retain(|branch| caller.sees(&branch.scope));
+        for branch in branches {
+            let in_force =
+                ledger.covering(&branch.scope).filter(|epoch| ledger.in_force().contains(epoch));
+            branch.held_by = in_force
+                .filter_map(|epoch| Some(ledger.hold(epoch)?.kind))
+                .max_by_key(|kind| *kind == HoldKind::Stop);
+        }
+        Ok(())
+    }
+
+    /// It is refused to whoever the stop would be refused to.
+    pub fn preview(&self, credential: Digest, scope: Scope) -> Result<Preview, Problem> {
+        let (state, caller) = (&self.state, self.state.caller(credential)?);
+        caller.require_on(Permission::Hold, [&scope])?;
+        let covers = |scopes: &[Scope]| scopes.iter().any(|own| scope.covers(own));
+        let concerned = state
+            .roster
+            .concerned_by(&scope)
+            .into_iter()
+            .filter_map(|serial| state.roster.get(serial));
+        let (workers, watchers): (Vec<_>, Vec<_>) =
+            concerned.partition(|entry| covers(&entry.spec.scopes));
+        let agents: Vec<_> = state
+            .tokens
+            .agents()
+            .filter(|token| covers(&token.scopes))
+            .map(|token| &token.name)
+            .collect();
+        let hit = |entry: &&Entry| Hit {
+            serial: entry.serial,
+            name: entry.spec.name.clone(),
+            scopes: entry.spec.scopes.clone(),
+            presence: entry.presence,
+        };
+        let listed = |entries: &[&Entry]| entries.iter().take(limits::PAGE).map(hit).collect();
+        Ok(Preview {
+            workers: listed(&workers),
+            workers_total: workers.len(),
+            watchers: listed(&watchers),
+            watchers_total: watchers.len(),
+            agents: agents.iter().take(limits::PAGE).map(|&name| name.clone()).collect(),
+            agents_total: agents.len(),
+            near: (workers.is_empty() && agents.is_empty())
+                .then(|| nearest::near(state, caller, &scope)),
+            scope,
+        })
+    }
+
+    /// The ages of the stops in force that are not yet `stopped`, oldest first.
+    pub fn unconfirmed_stops(&self, now: BootTime) -> impl Iterator<Item = Duration> {
+        let ledger = &self.state.ledger;
+        let is_stop = |epoch| {
+            ledger.in_force().contains(&epoch)
+                && ledger.get(epoch).and_then(|record| record.kind()) == Some(Kind::Stop)
+        };
+        self.judge.open(now).filter(move |(epoch, _)| is_stop(*epoch)).map(|(_, age)| age)
+    }
+}
