@@ -34,7 +34,7 @@ def test_an_incident_from_signing_in_to_resuming(page, operator, worker, cable, 
     assert operator.status()["stops"] == []
     cable.cut()
     page.get_by_label("Reason").fill("wrong invoices")
-    press(page, "Stop now")
+    press(page, "Stop work")
 
     verdict = page.locator("#verdict")
     expect(verdict.get_by_role("status")).to_contain_text("fenced")
@@ -80,7 +80,7 @@ def test_markup_shows_as_text(page, operator, worker, cable):
     expect(page.locator("#preview")).to_contain_text(markup)
     cable.cut()
     page.get_by_label("Reason").fill(markup)
-    press(page, "Stop now")
+    press(page, "Stop work")
     for place in "#verdict .names", "#in-force", "#log":
         expect(page.locator(place)).to_contain_text(markup)
     expect(page.locator("main img, main b")).to_have_count(0)
@@ -134,7 +134,9 @@ def test_it_works_on_a_phone_and_by_keyboard(page, operator, worker):
     page.keyboard.press("Enter")
     expect(page.locator("#verdict").get_by_role("status")).to_contain_text("stopped")
     effects.assert_still()
+    expect(page.locator("#tree")).to_contain_text("stop in force")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.get_by_role("button", name="prod", exact=True).bounding_box()["height"] < 50
 
 
 def test_ten_thousand_workers_make_a_small_page(page, operator, processes):
@@ -152,7 +154,7 @@ def test_ten_thousand_workers_make_a_small_page(page, operator, processes):
     expect(page.get_by_role("button", name="Stop prod/9876…")).to_be_visible()
     page.get_by_label("Find a worker or scope").fill("")
     press(page, "Stop everything…")
-    press(page, "Stop now")
+    press(page, "Stop work")
     expect(page.locator("#verdict")).to_contain_text("10,000 of 10,000 workers confirmed")
     assert page.locator("*").count() < 5000
 

@@ -1,46 +1,29 @@
-//! The same figures with a long ledger: one stop for each cancelled job is normal use.
+//! What a long ledger costs: one stop for each cancelled job is normal use.
 
 use std::time::Instant;
 
-use futures_util::future::try_join_all;
+use crate::Effort;
+use crate::report::{Report, millis};
+use crate::serve::Serve;
+use crate::stop::{Round, Samples};
 
-use crate::figure::Figure;
-use crate::serve::{Serve, proc_field};
-use crate::{check, stop};
-
-pub async fn measure(serve: &mut Serve) -> anyhow::Result<Vec<Figure>> {
-    let (mut figures, mut placed) = (Vec::new(), 0);
-    for stops in [10, 50_000, 100_000] {
-        while placed < stops {
-            let batch = placed..stops.min(placed + 200);
-            placed = batch.end;
-            try_join_all(batch.map(|job| serve.stop(format!("jobs/{job}")))).await?;
-        }
+pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
+    let (mut serve, mut placed) = (Serve::start(None)?, 0);
+    for &stops in effort.pick::<&[usize]>(&[10_000], &[10, 50_000, 100_000]) {
+        serve.cancel_jobs(placed..stops).await?;
+        placed = stops;
+        report.group(format!("A ledger of {stops} stops"));
         let began = Instant::now();
         serve.restart()?;
-        figures.push(Figure::new(
-            format!("a restart after SIGKILL, with {stops} stops"),
-            "ms",
-            [began.elapsed().as_secs_f64() * 1e3],
-        ));
-        let resident =
-            proc_field(&format!("/proc/{}/status", serve.process.id()), "VmRSS:")? / 1024.0;
-        figures.push(Figure::new(
-            format!("the controller's resident memory, with {stops} stops"),
-            "MiB",
-            [resident],
-        ));
+        report.add("a restart after SIGKILL", "ms", [millis(began.elapsed())]);
+        report.add("the controller's resident memory", "MiB", [serve.process.resident_mib()?]);
+        let began = Instant::now();
+        let guard = serve.guard("consumer").watch("jobs").connect().await?;
+        report.add("joining, for a guard that hears them all", "ms", [millis(began.elapsed())]);
+        guard.close().await;
+        let mut samples = Samples::default();
+        Round { workers: 50, stops: effort.pick(10, 100) }.killcord(&serve, &mut samples).await?;
+        report.add("a stop of 50 workers, confirmed", "ms", samples.confirmed);
     }
-    let began = Instant::now();
-    let guard = serve.guard("consumer").watch("jobs").connect().await?;
-    figures.push(Figure::new(
-        format!("joining, for a guard that hears all {placed} stops"),
-        "ms",
-        [began.elapsed().as_secs_f64() * 1e3],
-    ));
-    guard.close().await;
-    let ledger = format!("{placed} stops");
-    figures.extend(check::measure(serve, &ledger).await?.into_iter().skip(1));
-    figures.extend(stop::measure(serve, &ledger).await?);
-    Ok(figures)
+    Ok(())
 }

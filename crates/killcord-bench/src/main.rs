@@ -1,63 +1,109 @@
-//! Killcord's benchmarks. `docs/performance.md` has the method and the current figures.
+//! Killcord's benchmarks. `scripts/bench` runs them, and `docs/performance.md` has the method.
 
 mod allocations;
 mod check;
-mod figure;
+mod fleet;
+mod gateway;
+mod leak;
 mod ledger;
+mod peers;
+mod process;
+mod report;
+mod scale;
 mod serve;
+mod soak;
 mod stop;
 mod supervisor;
 
+use std::time::Duration;
+
+use anyhow::ensure;
 use clap::{Parser, ValueEnum};
+
+use crate::report::Report;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
-    /// One check, beside a bare clock read
+    /// One check, from Rust and Python, beside the peers'
     Check,
-    /// A stop, from the request to `stopped`
+    /// A stop, beside the floor, Redis and etcd
     Stop,
+    /// Effects made after a stop, with one worker cut off
+    Leak,
+    /// A controller with 10,000 workers
+    Scale,
     /// What a long ledger costs
     Ledger,
     /// What `killcord run` adds to a command
     Supervisor,
+    /// The gateway, beside nginx
+    Gateway,
+    /// 10,000 workers for a long time, with joins, goodbyes and stops
+    Soak,
 }
 
 #[derive(Parser)]
+#[command(bin_name = "scripts/bench")]
 struct Options {
-    /// [default: all]
+    /// [default: all but soak]
     suites: Vec<Suite>,
-    /// Print the figures as JSON
+    /// Take under a minute, with fewer samples and at most 1,000 workers
     #[arg(long)]
-    json: bool,
+    quick: bool,
+    /// How long the soak lasts
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
+    soak_for: Duration,
+    /// Measure stops at only these sizes of fleet
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    workers: Vec<usize>,
+    /// Be the floor's server, for this many listeners
+    #[arg(long, hide = true)]
+    floor: Option<usize>,
+}
+
+/// How much is measured.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    quick: bool,
+}
+
+impl Effort {
+    pub fn pick<T>(self, quick: T, full: T) -> T {
+        if self.quick { quick } else { full }
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    anyhow::ensure!(
-        !cfg!(debug_assertions),
-        "figures from a debug build mean nothing; add --release"
+    if let Some(listeners) = options.floor {
+        return stop::floor::serve(listeners);
+    }
+    ensure!(!cfg!(debug_assertions), "figures from a debug build mean nothing; use scripts/bench");
+    let effort = Effort { quick: options.quick };
+    let files = killcord_controller::raise_file_limit();
+    ensure!(
+        options.quick || files > 11_000,
+        "10,000 workers need more than the {files} files of `ulimit -Hn`"
     );
-    let executable = serve::build()?;
-    let mut figures = Vec::new();
-    for &suite in Suite::value_variants()
-        .iter()
-        .filter(|suite| options.suites.is_empty() || options.suites.contains(suite))
-    {
-        let mut serve = serve::Serve::start(&executable)?;
-        let measured = match suite {
-            Suite::Check => check::measure(&serve, "an empty ledger").await?,
-            Suite::Stop => stop::measure(&serve, "an empty ledger").await?,
-            Suite::Ledger => ledger::measure(&mut serve).await?,
-            Suite::Supervisor => supervisor::measure(&serve)?,
-        };
-        if !options.json {
-            measured.iter().for_each(|figure| println!("{figure}"));
+
+    let chosen = |suite: &&Suite| match options.suites.is_empty() {
+        true => **suite != Suite::Soak,
+        false => options.suites.contains(suite),
+    };
+    let mut report = Report::default();
+    for suite in Suite::value_variants().iter().filter(chosen) {
+        match suite {
+            Suite::Check => check::measure(&mut report, effort).await?,
+            Suite::Stop => stop::measure(&mut report, effort, &options.workers).await?,
+            Suite::Leak => leak::measure(&mut report, effort).await?,
+            Suite::Scale => scale::measure(&mut report, effort).await?,
+            Suite::Ledger => ledger::measure(&mut report, effort).await?,
+            Suite::Supervisor => supervisor::measure(&mut report, effort)?,
+            Suite::Gateway => gateway::measure(&mut report, effort).await?,
+            Suite::Soak => soak::measure(&mut report, effort, options.soak_for).await?,
         }
-        figures.extend(measured);
     }
-    if options.json {
-        println!("{}", serde_json::to_string_pretty(&figures)?);
-    }
-    Ok(())
+    report
+        .finish(&process::beside_this_executable("../bench")?.canonicalize()?.join("figures.json"))
 }

@@ -1,111 +1,125 @@
 //! The release `killcord serve`, in a process of its own, with fsync on.
 
-use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::process::Command;
 
-use anyhow::{Context, ensure};
-use killcord::internal::client::{Call, Client};
-use killcord::internal::settings::{self, Settings};
+use anyhow::ensure;
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use http_body_util::{BodyExt, Full};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use killcord::internal::settings;
 use killcord::{Builder, Guard};
-use killcord_proto::api::{HoldRequest, Verdict, Wait};
+use killcord_proto::api::{HoldRequest, ResumeRequest, Resumed, Verdict, Wait};
+use killcord_proto::tally::Proof;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tempfile::TempDir;
+
+use crate::peers::etcd::Cluster;
+use crate::process::{Process, beside_this_executable, folder_on_disk, free_address};
 
 const TOKEN: &str = "the-benchmarks-admin-token";
 
-/// Builds the executable beside this one.
-pub fn build() -> anyhow::Result<PathBuf> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo
-        .args(["build", "--quiet", "--release", "-p", "killcord-cli"])
-        .current_dir(env!("CARGO_MANIFEST_DIR"));
-    ensure!(cargo.status()?.success(), "cannot build killcord");
-    Ok(std::env::current_exe()?.with_file_name("killcord"))
+/// It keeps its connections open, as the peers' clients do.
+pub type Http = Client<HttpConnector, Full<Bytes>>;
+
+pub fn http() -> Http {
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    Client::builder(TokioExecutor::new()).build(connector)
 }
 
 pub struct Serve {
-    pub process: Child,
-    url: String,
-    client: Client,
-    executable: PathBuf,
-    folder: TempDir,
+    pub process: Process,
+    pub address: SocketAddr,
+    command: Command,
+    http: Http,
+    _folder: TempDir,
 }
 
 impl Serve {
-    pub fn start(executable: &Path) -> anyhow::Result<Self> {
-        // Beside the executable, since /tmp may be in memory, where an fsync is free.
-        let folder =
-            TempDir::new_in(executable.parent().context("the executable is in a folder")?)?;
-        let (process, url) = spawn(executable, folder.path())?;
-        let client = Client::new(Settings::new(Some(&url), Some(TOKEN))?);
-        Ok(Self { process, url, client, executable: executable.into(), folder })
+    /// On the embedded store, unless a cluster is given.
+    pub fn start(etcd: Option<&Cluster>) -> anyhow::Result<Self> {
+        let (folder, address) = (folder_on_disk()?, free_address()?);
+        let mut command = Command::new(beside_this_executable("killcord")?);
+        command.args(["serve", "--listen", &address.to_string()]);
+        command.env(settings::ADMIN_TOKEN, TOKEN);
+        match etcd {
+            Some(cluster) => command.arg("--etcd").arg(cluster.urls.join(",")),
+            None => command.arg("--data").arg(folder.path()),
+        };
+        let (process, _) = Process::announced(&mut command)?;
+        Ok(Self { process, address, command, http: http(), _folder: folder })
     }
 
+    /// With SIGKILL. Returns when it serves again.
     pub fn restart(&mut self) -> anyhow::Result<()> {
-        self.process.kill()?;
-        self.process.wait()?;
-        (self.process, self.url) = spawn(&self.executable, self.folder.path())?;
-        self.client = Client::new(Settings::new(Some(&self.url), Some(TOKEN))?);
+        self.process.kill();
+        (self.process, _) = Process::announced(&mut self.command)?;
+        self.http = http();
         Ok(())
     }
 
     pub fn guard(&self, scope: &str) -> Builder {
-        Guard::builder(scope).url(&self.url).token(TOKEN)
+        Guard::builder(scope).url(&self.address.to_string()).token(TOKEN)
     }
 
-    pub fn killcord(&self) -> Command {
-        let mut command = Command::new(&self.executable);
-        command.env(settings::URL, &self.url).env(settings::TOKEN, TOKEN);
+    /// A command that has this controller's address and token.
+    pub fn client(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env(settings::URL, self.address.to_string()).env(settings::TOKEN, TOKEN);
         command
     }
 
-    pub async fn call<T: serde::de::DeserializeOwned>(
+    pub fn killcord(&self) -> anyhow::Result<Command> {
+        Ok(self.client(beside_this_executable("killcord")?))
+    }
+
+    pub async fn post<T: DeserializeOwned>(
         &self,
         route: &str,
-        body: &impl serde::Serialize,
+        body: &impl Serialize,
     ) -> anyhow::Result<T> {
-        Ok(self.client.call(&Call::post(route, body).waiting(Duration::from_secs(10))).await?)
+        let request = http::Request::post(format!("http://{}{route}", self.address))
+            .header("authorization", format!("Bearer {TOKEN}"))
+            .body(serde_json::to_vec(body)?.into())?;
+        let (head, body) = self.http.request(request).await?.into_parts();
+        let body = body.collect().await?.to_bytes();
+        ensure!(head.status.is_success(), "{route}: {}", String::from_utf8_lossy(&body));
+        Ok(serde_json::from_slice(&body)?)
     }
 
     /// Waits for the verdict.
-    pub async fn stop(&self, scope: String) -> anyhow::Result<Verdict> {
-        self.call(
-            "/v1/stops",
-            &HoldRequest {
-                scope: Some(scope),
-                wait: Some(Wait::Seconds(10.0)),
-                ..Default::default()
-            },
-        )
-        .await
+    pub async fn stop(&self, scope: &str) -> anyhow::Result<Verdict> {
+        let (scope, wait) = (Some(scope.into()), Some(Wait::Seconds(10.0)));
+        self.post("/v1/stops", &HoldRequest { scope, wait, ..Default::default() }).await
     }
-}
 
-fn spawn(executable: &Path, folder: &Path) -> anyhow::Result<(Child, String)> {
-    let mut serve = Command::new(executable);
-    serve
-        .args(["serve", "--json", "--listen", "127.0.0.1:0", "--data"])
-        .arg(folder)
-        .env(settings::ADMIN_TOKEN, TOKEN);
-    let mut process = serve.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let line = BufReader::new(process.stdout.take().expect("it is piped"))
-        .lines()
-        .next()
-        .context("serve did not start")??;
-    let started: serde_json::Value = serde_json::from_str(&line)?;
-    Ok((process, started["url"].as_str().context("serve gave no URL")?.into()))
-}
-
-impl Drop for Serve {
-    fn drop(&mut self) {
-        _ = self.process.kill().and_then(|()| self.process.wait());
+    /// Fails unless exactly that many workers confirm.
+    pub async fn stop_all_of(&self, scope: &str, workers: usize) -> anyhow::Result<Verdict> {
+        let verdict = self.stop(scope).await?;
+        ensure!(
+            verdict.state == Proof::Stopped && verdict.counts.stopped == workers,
+            "the stop on {scope} ended at {:?}",
+            verdict.counts
+        );
+        Ok(verdict)
     }
-}
 
-/// A number from a file such as `/proc/PID/status`, where its line begins with `key`.
-pub fn proc_field(path: &str, key: &str) -> anyhow::Result<f64> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
-    let value = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
-    Ok(value.with_context(|| format!("{path} has no {key}"))?.parse()?)
+    pub async fn resume(&self, verdict: &Verdict) -> anyhow::Result<()> {
+        let request = ResumeRequest { epochs: vec![verdict.epoch], reason: None };
+        self.post::<Resumed>("/v1/resumes", &request).await.map(drop)
+    }
+
+    /// Places a stop on `jobs/N` for each number.
+    pub async fn cancel_jobs(&self, numbers: std::ops::Range<usize>) -> anyhow::Result<()> {
+        let scopes: Vec<_> = numbers.map(|job| format!("jobs/{job}")).collect();
+        for batch in scopes.chunks(200) {
+            try_join_all(batch.iter().map(|scope| self.stop(scope))).await?;
+        }
+        Ok(())
+    }
 }

@@ -6,36 +6,35 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 
-use crate::figure::Figure;
-use crate::serve::{Serve, proc_field};
+use crate::Effort;
+use crate::process::{beside_this_executable, proc_field};
+use crate::report::{Report, millis};
+use crate::serve::Serve;
 
-const STARTS: usize = 100;
-const IDLE: Duration = Duration::from_secs(10);
-
-pub fn measure(serve: &Serve) -> anyhow::Result<Vec<Figure>> {
+pub fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
+    let (serve, killcord) = (Serve::start(None)?, beside_this_executable("killcord")?);
+    let (starts, rest) = (effort.pick(20, 100), Duration::from_secs(effort.pick(2, 10)));
     ensure!(
         rustix::process::geteuid().is_root(),
         "run this suite as root: a supervisor hides its memory from its own user"
     );
     let supervised = |options: &[&str], command: &[&str]| {
-        let mut run = serve.killcord();
+        let mut run = serve.client(&killcord);
         run.args(["run", "--scope", "bench"]).args(options).arg("--").args(command);
         run
     };
-    let mut figures = Vec::new();
+    report.group("What `killcord run` adds");
     for (name, options) in [
         ("the strongest containment", &[][..]),
         ("a subreaper", &["--weaken-containment", "subreaper"]),
     ] {
-        let added = (0..STARTS).map(|_| {
+        let added = (0..starts).map(|_| {
             Ok(until_first_output(&mut supervised(options, &["echo"]))?
                 - until_first_output(&mut Command::new("echo"))?)
         });
-        figures.push(Figure::new(
-            format!("added to a command's start, with {name}"),
-            "ms",
-            added.collect::<anyhow::Result<Vec<_>>>()?,
-        ));
+        let added = added.collect::<anyhow::Result<Vec<_>>>()?;
+        let added = report.add(format!("to a command's start, with {name}"), "ms", added);
+        report.target(format!("ms that `run` adds, with {name}"), added, 20.0);
     }
 
     let mut idle = supervised(&[], &["cat"]).stdin(Stdio::piped()).spawn()?;
@@ -43,21 +42,16 @@ pub fn measure(serve: &Serve) -> anyhow::Result<Vec<Figure>> {
     let helpers = helpers_of(idle.id())?;
     let proportional =
         helpers.iter().map(|pid| proc_field(&format!("/proc/{pid}/smaps_rollup"), "Pss:"));
-    figures.push(Figure::new(
-        "proportional memory of a supervisor and its helpers",
-        "MiB",
-        [proportional.sum::<anyhow::Result<f64>>()? / 1024.0],
-    ));
+    let memory = proportional.sum::<anyhow::Result<f64>>()? / 1024.0;
+    report.add("proportional memory, helpers included", "MiB", [memory]);
+    report.target("MiB that `run` adds", memory, 10.0);
     let before = wake_ups(&helpers)?;
-    std::thread::sleep(IDLE);
-    figures.push(Figure::new(
-        "their threads' wake-ups for each renewal, at rest",
-        "",
-        [(wake_ups(&helpers)? - before) / IDLE.as_secs_f64()],
-    ));
+    std::thread::sleep(rest);
+    let each_renewal = (wake_ups(&helpers)? - before) / rest.as_secs_f64();
+    report.add("all threads' wake-ups for each renewal, at rest", "", [each_renewal]);
     drop(idle.stdin.take());
     idle.wait()?;
-    Ok(figures)
+    Ok(())
 }
 
 fn until_first_output(command: &mut Command) -> anyhow::Result<f64> {
@@ -66,7 +60,7 @@ fn until_first_output(command: &mut Command) -> anyhow::Result<f64> {
     child.stdout.take().expect("it is piped").read_exact(&mut [0])?;
     let elapsed = began.elapsed();
     ensure!(child.wait()?.success(), "{command:?} failed");
-    Ok(elapsed.as_secs_f64() * 1e3)
+    Ok(millis(elapsed))
 }
 
 /// The supervisor, and its descendants other than the command.

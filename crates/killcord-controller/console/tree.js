@@ -25,11 +25,14 @@ function row({ scope, workers, silent, is_leaf, held_by }) {
   if (opens) name.ariaExpanded = String(open.has(scope));
   const total = el("span.count", workers.toLocaleString("en"));
   total.title = count(workers, "worker");
-  const item = el(
-    "li",
-    name,
+  const badges = el(
+    "span.badges",
     held_by && el(`span.badge.${held_by}`, held_by === "stop" ? "■ stop in force" : "‖ paused"),
     silent > 0 && el("span.badge.silent", `! ${silent} silent`),
+  );
+  const item = el(
+    "li",
+    el("span.label", name, badges),
     total,
     button("small.stop.may-stop", "Stop…", "stop", scope, `Stop ${scopeName(scope)}…`),
   );

@@ -9,7 +9,7 @@ use crate::ids::{Digest, Epoch, LedgerId, PublicKey, Signature};
 
 /// The Ed25519 key that controllers sign with. It outlives recoveries.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SecretKey(#[serde(with = "hex")] pub [u8; 32]);
+pub struct SecretKey(#[serde(with = "crate::ids::as_hex")] pub [u8; 32]);
 
 impl SecretKey {
     pub fn public(&self) -> PublicKey {

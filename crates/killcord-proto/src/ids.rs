@@ -42,12 +42,47 @@ counter!(
     Serial
 );
 
+/// Every frame holds several of these, so neither direction allocates.
+pub(crate) mod as_hex {
+    use std::fmt;
+
+    use serde::de::{Error, Visitor};
+    use serde::{Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer, const N: usize>(
+        bytes: &[u8; N],
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        to.serialize_str(hex::Buffer::<N>::new().format(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>, const N: usize>(
+        from: D,
+    ) -> Result<[u8; N], D::Error> {
+        from.deserialize_str(Digits)
+    }
+
+    struct Digits<const N: usize>;
+
+    impl<const N: usize> Visitor<'_> for Digits<N> {
+        type Value = [u8; N];
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            write!(f, "{} hexadecimal digits", 2 * N)
+        }
+
+        fn visit_str<E: Error>(self, text: &str) -> Result<[u8; N], E> {
+            hex::decode_to_array(text).map_err(E::custom)
+        }
+    }
+}
+
 macro_rules! bytes {
     ($(#[$doc:meta])* $name:ident, $length:literal) => {
         $(#[$doc])*
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[derive(schemars::JsonSchema)]
-        pub struct $name(#[serde(with = "hex")] #[schemars(with = "String")] pub [u8; $length]);
+        pub struct $name(#[serde(with = "as_hex")] #[schemars(with = "String")] pub [u8; $length]);
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -65,7 +100,7 @@ macro_rules! bytes {
             type Err = hex::FromHexError;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                hex::FromHex::from_hex(text).map(Self)
+                hex::decode_to_array(text).map(Self)
             }
         }
     };

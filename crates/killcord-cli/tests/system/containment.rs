@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::thread::sleep;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -182,20 +182,22 @@ fn a_tree_frozen_through_a_long_outage_finishes_with_the_right_result(host: Host
     let (proxy, effects) = (host.lab.proxy(), host.lab.effects("a"));
     // A shell with job control drops a job that it sees stopped, and then the sum is missing.
     let job = format!(
-        "s=0; for i in $(seq 60); do s=$((s + i)); {}; sleep 0.03; done; echo $s",
+        "s=0; for i in $(seq 120); do s=$((s + i)); {}; sleep 0.03; done; echo $s",
         effects.once()
     );
     fs::write(host.lab.path("job"), job).unwrap();
     let script = "exec bash -c 'set -m; sh job | cat; echo status $?'";
-    let supervisor = host.supervise("--lease 1s", script).env("KILLCORD_URL", &proxy.url).start();
+    // With a shorter lease, a busy machine leaves no time to stop parents before their children.
+    let lease = Duration::from_millis(2500);
+    let supervisor = host.supervise("--lease 2500ms", script).env("KILLCORD_URL", &proxy.url).start();
     effects.assert_growing();
     proxy.set(Mode::Hang);
-    sleep(LEASE / 2);
+    sleep(lease);
     let frozen_at = effects.count();
-    sleep(LEASE * 2);
-    assert!(frozen_at < 60 && effects.count() == frozen_at);
+    sleep(lease * 2);
+    assert!(frozen_at < 120 && effects.count() == frozen_at);
     proxy.set(Mode::Open);
-    assert_eq!(supervisor.finish().exits(0).stdout, "1830\nstatus 0\n");
+    assert_eq!(supervisor.finish().exits(0).stdout, "7260\nstatus 0\n");
 }
 
 fn a_grace_reaches_the_whole_tree_and_the_status_is_still_77(host: Host) {

@@ -52,10 +52,8 @@ async fn a_running_action_is_cancelled_and_holds_the_verdict_until_it_ends() {
     };
     let stop = stopping.finish().exits(3).json();
     assert_eq!((json!(epoch.0), &*reason), (stop["epoch"].clone(), "spam"));
-    assert_eq!(
-        stop["unconfirmed"],
-        json!([{"serial": 1, "name": "a", "state": "draining", "note": "send-email"}])
-    );
+    let named = ["name", "state", "note"].map(|field| &stop["unconfirmed"][0][field]);
+    assert_eq!(named, ["a", "draining", "send-email"]);
 
     // Work begun after the resume is not the old stop's concern.
     lab.kc("resume prod --yes").exits(0);

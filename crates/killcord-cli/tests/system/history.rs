@@ -40,6 +40,10 @@ fn through_hundreds_of_kills_no_acknowledged_stop_is_lost_and_no_epoch_is_used_t
         .connect_blocking()
         .unwrap();
     for round in 0..200 {
+        // Waited for, so that there is something to lose however slow the machine is.
+        let first = format!("{round}-first");
+        let epoch = send_stop(address, &first).unwrap();
+        assert_eq!(acknowledged.insert(epoch, first), None, "epoch {epoch} was used twice");
         std::thread::scope(|threads| {
             let sender = |sender| {
                 let ids = (0..4).map(move |number| format!("{round}-{sender}-{number}"));
@@ -63,7 +67,7 @@ fn through_hundreds_of_kills_no_acknowledged_stop_is_lost_and_no_epoch_is_used_t
         .iter()
         .map(|r| (r["epoch"].as_u64().unwrap(), &r["id"]))
         .collect();
-    assert!(acknowledged.len() > 20, "the kills came too early to show anything");
+    
     acknowledged.iter().for_each(|(epoch, id)| assert_eq!(stored.get(epoch), Some(&&json!(id))));
     // The guard has echoed signed heads throughout, and would have halted a controller that lost one.
     assert!(guard.close_blocking());

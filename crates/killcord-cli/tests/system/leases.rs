@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use killcord::Refusal;
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::Message;
 
-use crate::support::{LEASE, Lab, Mode, Run, eventually, sleep_until};
+use crate::support::{ADMIN, LEASE, Lab, Mode, Run, eventually, sleep_until};
 
 fn a_worker_that_hears_nothing(cut: Mode) {
     let lab = Lab::new();
@@ -191,4 +192,26 @@ fn the_stream_passes_an_ordinary_load_balancer() {
     assert_eq!(worker.stderr(), "");
     lab.command("stop prod").env("KILLCORD_URL", front.to_string()).run().exits(0);
     effects.assert_still();
+}
+
+#[test]
+fn a_late_renewal_does_not_undo_a_newer_mark() {
+    let lab = Lab::new();
+    let (mut stream, entry) = (lab.stream(ADMIN), "ab".repeat(16));
+    let mut ask = |frame: Value| {
+        stream.send(Message::text(frame.to_string())).unwrap();
+        stream.read().unwrap();
+        lab.status()["workers"].as_array().unwrap().first().map(|worker| worker["marked"] == true)
+    };
+    let join = json!({"name": "x", "scopes": ["a"], "lease_ms": 60_000});
+    let renewal = |number: u64, marks: u64| json!({"type": "renew", "entry": entry, "number": number, "have": 0, "join": join, "marks": marks});
+    let witnessed = json!({"type": "goodbye", "entry": entry, "witnessed": true});
+
+    assert_eq!(ask(renewal(1, 0)), Some(false));
+    assert_eq!(ask(renewal(4, 3)), Some(true));
+    assert_eq!(ask(renewal(3, 2)), Some(true));
+    assert_eq!(ask(witnessed.clone()), Some(true));
+    assert_eq!(ask(renewal(5, 4)), Some(false));
+    assert_eq!(ask(renewal(2, 1)), Some(false));
+    assert_eq!(ask(witnessed), None);
 }

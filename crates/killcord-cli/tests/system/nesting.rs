@@ -9,7 +9,7 @@ use crate::support::{Effects, Lab, Process, Run, eventually};
 fn tree_with_a_guard(lab: &Lab, token: &str, zone: &str) -> (Process, Effects) {
     let effects = lab.effects("inner");
     let script = format!(
-        "killcord demo-part guarded inner {zone} {}; echo inner exited $?; sleep 60",
+        "killcord demo-part guarded inner prod/inner {zone} {}; echo inner exited $?; sleep 60",
         effects.0.display()
     );
     (
@@ -79,8 +79,8 @@ fn a_guard_outside_the_tree_is_not_answered_for_even_with_the_trees_environment(
     eventually("the environment", || lab.path("env").exists());
     let (leaked, effects) =
         (std::fs::read_to_string(lab.path("env")).unwrap(), lab.effects("outside"));
-    let mut outsider =
-        lab.command(&format!("demo-part guarded outside zone/1 {}", effects.0.display()));
+    let mut outsider = lab
+        .command(&format!("demo-part guarded outside prod/outside zone/1 {}", effects.0.display()));
     let outsider = outsider.envs(leaked.lines().filter_map(|line| line.split_once('='))).start();
     effects.assert_growing();
     outsider.signal(Signal::SIGSTOP);

@@ -19,8 +19,6 @@ enum Phase {
     },
 }
 
-
-
 /// What has come due.
 pub(super) enum Due {
     Dial,

@@ -2,7 +2,7 @@
 
 mod cluster;
 mod layout;
-mod messages;
+pub mod messages;
 mod replica;
 
 use std::sync::Arc;

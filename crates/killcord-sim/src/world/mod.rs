@@ -1,6 +1,8 @@
 //! Workers, controllers and a store, and what each does with an event. It has no schedule: whatever
 //! is sent lands in [`World::sent`], for the caller to deliver, delay, repeat or lose.
 
+mod work;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -8,23 +10,20 @@ use std::time::Duration;
 use killcord_proto::controller::{
     self, Command, Config, ConnectionId, Controller, Outcome, Request, RequestId,
 };
-use killcord_proto::grant::Grant;
 use killcord_proto::head::SecretKey;
 use killcord_proto::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::recovery;
-use killcord_proto::refusal::{GrantError, Refusal};
 use killcord_proto::roster::Spec;
-use killcord_proto::scope::Scope;
 use killcord_proto::state::State;
 use killcord_proto::store::{Snapshot, Written};
-use killcord_proto::switch::{Goal, Order, Switch};
+use killcord_proto::switch::Order;
 use killcord_proto::tally::Proof;
 use killcord_proto::time::{Now, WallTime};
-use killcord_proto::worker::{self, Setup, Worker};
+use killcord_proto::worker::{Setup, Worker};
 
 use crate::event::{Event, Life, Link, Party};
-use crate::oracle::{Judged, Oracle, Origin, require};
-use crate::process::{Clock, Held, Process, Tree};
+use crate::oracle::{Judged, Oracle, require};
+use crate::process::{Clock, Process};
 use crate::store::Store;
 
 pub const ADMIN: Digest = Digest([1; 32]);
@@ -355,171 +354,5 @@ impl World {
             "controller {index} is in a busy loop"
         );
         Ok(())
-    }
-
-    fn deliver_to_process(&mut self, index: usize, event: Event) -> Judged {
-        let process = &mut self.processes[index];
-        let (machine, now) = (&mut process.machine, process.clock.read(self.now));
-        match event {
-            _ if !process.alive => {}
-            Event::Accepted(link) if process.link == Some(link) => machine.connected(now),
-            Event::ControllerHungUp(link) if process.link == Some(link) => {
-                process.link = None;
-                machine.disconnected(now);
-            }
-            // Even from an abandoned connection, which is more than TCP would do.
-            Event::ToWorker(_, message) => {
-                self.oracle.worker_received(index, &message);
-                machine.receive(message.clone(), now);
-                let once = (machine.lease_end(), machine.generation(), machine.entry());
-                machine.receive(message, now);
-                require!(
-                    once == (machine.lease_end(), machine.generation(), machine.entry()),
-                    "rule 4: a repeat changed worker {index}"
-                );
-            }
-            Event::Report(_, frozen) => {
-                match (process.tree.as_mut().filter(|tree| !tree.over), frozen) {
-                    (Some(tree), Some(order)) if order >= tree.last_run => {
-                        machine.frozen(tree.action)
-                    }
-                    (Some(tree), None) => {
-                        tree.over = true;
-                        machine.end(tree.action);
-                        machine.leave();
-                    }
-                    _ => {}
-                }
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    pub fn run_process(&mut self, index: usize) -> Judged {
-        if !self.processes[index].alive {
-            return Ok(());
-        }
-        self.supervise(index)?;
-        let process = &mut self.processes[index];
-        let now = process.clock.read(self.now);
-        while let Some(output) = process.machine.poll(now) {
-            match output {
-                worker::Output::Dial => {
-                    let controller = (index + process.dials as usize) % self.controllers.len();
-                    process.dials += 1;
-                    self.sent.push(Event::Dial(*process.link.insert(Link {
-                        process: index,
-                        controller,
-                        number: process.dials,
-                    })));
-                }
-                worker::Output::HangUp => {
-                    self.sent.extend(process.link.take().map(Event::WorkerHungUp))
-                }
-                worker::Output::Send(message) => {
-                    self.oracle.worker_sent(index, &message, now);
-                    self.sent.push(Event::ToController(
-                        process.link.ok_or("a worker sent with no connection")?,
-                        message,
-                    ));
-                }
-            }
-        }
-        self.oracle.inspect(index, process, self.now)
-    }
-
-    /// What `killcord run` does: start one tree, and pass on the orders that the machine gives.
-    fn supervise(&mut self, index: usize) -> Judged {
-        let process = &self.processes[index];
-        if process.supervises
-            && process.tree.is_none()
-            && let Some(held) = self.take_grant(index)?
-        {
-            let process = &mut self.processes[index];
-            let switch =
-                Switch::new(process.machine.spec().lease(), process.machine.spec().grace());
-            process.tree = process
-                .machine
-                .begin(&held.grant, "tree".into(), process.clock.read(self.now))
-                .ok()
-                .map(|action| Tree {
-                    action,
-                    origin: held.origin,
-                    switch,
-                    last_order: Order::Kill,
-                    orders_sent: 0,
-                    last_run: 0,
-                    orders_taken: 0,
-                    reported: Some((Goal::Frozen, 0)),
-                    over: false,
-                });
-        }
-        let process = &mut self.processes[index];
-        if let Some(tree) = process.tree.as_mut().filter(|tree| !tree.over)
-            && let Some(order) = process.machine.tree_order(
-                tree.action,
-                tree.last_order,
-                false,
-                process.clock.read(self.now),
-            )
-        {
-            (tree.last_order, tree.orders_sent) = (order, tree.orders_sent + 1);
-            tree.last_run =
-                if matches!(order, Order::Run { .. }) { tree.orders_sent } else { tree.last_run };
-            self.sent.push(Event::Order(index, tree.orders_sent, order));
-        }
-        Ok(())
-    }
-
-    fn run_keeper(&mut self, index: usize) -> Judged {
-        let process = &mut self.processes[index];
-        let Some(tree) = &mut process.tree else { return Ok(()) };
-        tree.switch.tick(process.clock.read(self.now));
-        let (goal, order) = (tree.switch.goal(), tree.orders_taken);
-        if tree.reported.replace((goal, order)) != Some((goal, order)) && !tree.is_acting() {
-            tree.switch.seen_unable_to_run();
-            self.sent.push(Event::Report(index, (goal == Goal::Frozen).then_some(order)));
-        }
-        self.oracle.inspect(index, process, self.now)
-    }
-
-    pub fn origin_now<'a>(&self, scopes: impl IntoIterator<Item = &'a Scope>) -> Origin {
-        scopes.into_iter().map(|scope| (scope.as_str().into(), self.store.revision)).collect()
-    }
-
-    pub fn take_grant(&self, index: usize) -> Result<Option<Held>, String> {
-        let machine = &self.processes[index].machine;
-        self.granted(index, machine.grant(), self.origin_now(&machine.spec().scopes))
-    }
-
-    /// Judges the outcome of taking, deriving or redeeming a grant.
-    pub fn granted(
-        &self,
-        index: usize,
-        outcome: Result<Grant, GrantError>,
-        origin: Origin,
-    ) -> Result<Option<Held>, String> {
-        if let Err(GrantError::Refused(Refusal::Stopped { epoch, .. })) = outcome {
-            self.oracle.refused(index, epoch, &origin)?;
-        }
-        Ok(outcome.ok().map(|grant| Held { grant, origin }))
-    }
-
-    /// Returns whether it began.
-    pub fn begin_action(&mut self, index: usize, held: &Held) -> Result<bool, String> {
-        let process = &mut self.processes[index];
-        let begun =
-            process.machine.begin(&held.grant, "action".into(), process.clock.read(self.now));
-        if let Err(Refusal::Stopped { epoch, .. } | Refusal::Paused { epoch, .. }) = begun {
-            self.oracle.refused(index, epoch, &held.origin)?;
-        }
-        process.actions.extend(begun.iter().map(|&action| (action, held.clone())));
-        Ok(begun.is_ok())
-    }
-
-    pub fn end_action(&mut self, index: usize, which: usize) {
-        let process = &mut self.processes[index];
-        process.machine.end(process.actions.remove(which).0);
     }
 }

@@ -1,0 +1,4 @@
+//! What a user would pick instead.
+
+pub mod etcd;
+pub mod redis;
