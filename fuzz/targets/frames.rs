@@ -54,7 +54,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 now.boot,
             );
         }
-        ToController::parse(line)
+        ToController::parse(&String::from_utf8_lossy(line))
             .into_iter()
             .for_each(|message| controller.receive(connection, message, now.boot));
         while let Some(output) = controller.poll(now) {

@@ -1,5 +1,6 @@
 """Times one check from Python beside the peers' checks, and prints the samples as JSON."""
 
+import contextlib
 import json
 import sys
 import time
@@ -17,6 +18,7 @@ BATCH_SECONDS = 0.005
 STATEMENTS = {
     "time.clock_gettime": "clock_gettime(boot_clock)",
     "Killcord: a check": "grant.check()",
+    "an empty block under contextlib.nullcontext": "with nullcontext(): pass",
     "Killcord: an empty action": "with grant.action('action'): pass",
     "Unleash's engine": "unleash.is_enabled('work', user)",
     "LaunchDarkly's SDK": "launchdarkly.variation('work', context, False)",
@@ -29,7 +31,9 @@ def main(turns: int, redis_address: str, unleash_flags: str) -> None:
     unleash, user = UnleashEngine(), {"userId": "agent-7"}
     unleash.take_state(unleash_flags)
     flags = TestData.data_source()
-    flags.update(flags.flag("work").variation_for_user("agent-8", False).fallthrough_variation(True))
+    flags.update(
+        flags.flag("work").variation_for_user("agent-8", False).fallthrough_variation(True)
+    )
     launchdarkly = ldclient.LDClient(
         Config("unused", update_processor_class=flags, send_events=False, diagnostic_opt_out=True)
     )
@@ -38,6 +42,7 @@ def main(turns: int, redis_address: str, unleash_flags: str) -> None:
     assert unleash.is_enabled("work", user).is_enabled
     names = {
         "clock_gettime": time.clock_gettime,
+        "nullcontext": contextlib.nullcontext,
         "boot_clock": time.CLOCK_BOOTTIME,
         "grant": guard.grant().derive("jobs/running"),
         "unleash": unleash,

@@ -12,6 +12,8 @@ use killcord::internal::with_worker;
 
 use crate::serve::Serve;
 
+/// The default.
+pub const LEASE: Duration = Duration::from_secs(5);
 const JOINING_AT_ONCE: usize = 100;
 /// The time between renewals. Joins are spread over it, so that renewals are too.
 const RENEWAL_PERIOD: Duration = Duration::from_secs(1);

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
-use killcord::internal::{until, with_worker};
+use killcord::internal::linux::boot_time;
+use killcord::internal::until;
 use tokio::time::{sleep, timeout};
 
 use crate::Effort;
-use crate::fleet::{Fleet, scope};
+use crate::fleet::{Fleet, LEASE, scope};
 use crate::report::{Report, millis};
 use crate::serve::Serve;
 
@@ -37,11 +37,16 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
 
         let (leases, killed) = (fleet.watch_leases(), Instant::now());
         serve.restart()?;
-        let served = fleet.0.iter().map(|guard| async {
-            let renewal = with_worker(guard, |worker| worker.renew_now())?;
-            until(guard, |worker| worker.has_been_served(renewal).then_some(())).await
-        });
-        timeout(Duration::from_secs(30), try_join_all(served)).await??;
+        let from_the_new_one = boot_time() + LEASE;
+        let all_served = async {
+            // One at a time, so that the watching adds no work for the guards' thread.
+            for guard in &fleet.0 {
+                until(guard, |worker| (worker.lease_end() > Some(from_the_new_one)).then_some(()))
+                    .await?;
+            }
+            anyhow::Ok(())
+        };
+        timeout(Duration::from_secs(30), all_served).await??;
         back.push(millis(killed.elapsed()));
         sleep(Duration::from_secs(effort.pick(0, 6))).await;
         let leases = leases.end();

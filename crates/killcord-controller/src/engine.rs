@@ -10,19 +10,18 @@ use killcord_proto::controller::{
 };
 use killcord_proto::ids::{Digest, Epoch};
 use killcord_proto::state::State;
+use killcord_proto::store::Written;
 use killcord_proto::time::{BootTime, Now, brief};
 use killcord_proto::wire::{ToController, ToWorker};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
+use crate::lines::{Line, Outbox};
 use crate::linux;
 use crate::metrics::Metrics;
 use crate::store::{Followed, Store};
-use killcord_proto::store::Written;
 
-/// Frames that a worker may leave unread before it is disconnected.
-const FRAMES_PER_CONNECTION: usize = 256;
 /// Longer than etcd takes to elect a leader, and shorter than a client's patience.
 const STORE_PATIENCE: Duration = Duration::from_millis(3500);
 
@@ -30,6 +29,7 @@ type Reply = Result<Outcome, Problem>;
 
 pub(crate) struct Engine {
     running: Mutex<Running>,
+    outbox: Outbox,
     store: Arc<dyn Store>,
     pub metrics: Metrics,
     timer_moved: Notify,
@@ -40,7 +40,7 @@ pub(crate) struct Engine {
 
 struct Running {
     controller: Controller,
-    connections: HashMap<ConnectionId, mpsc::Sender<Box<ToWorker>>>,
+    connections: HashMap<ConnectionId, Arc<Line>>,
     requests: HashMap<RequestId, oneshot::Sender<Reply>>,
     verdicts: HashMap<Epoch, watch::Sender<()>>,
     last_id: u64,
@@ -60,6 +60,7 @@ impl Engine {
         Arc::new(Self {
             running: Mutex::new(running),
             store,
+            outbox: Outbox::start(),
             metrics: Metrics::new(),
             timer_moved: Notify::new(),
             appended: watch::Sender::new(()),
@@ -98,13 +99,15 @@ impl Engine {
                         "{error}"
                     );
                 }
-                let frames = running.connections.get(&connection);
-                if frames.is_some_and(|frames| frames.try_send(Box::new(message)).is_err()) {
+                let line = running.connections.get(&connection).cloned();
+                if line.is_some_and(|line| !self.outbox.send(line, message)) {
                     running.connections.remove(&connection);
                     running.controller.disconnected(connection);
                 }
             }
-            Output::Close(connection) => _ = running.connections.remove(&connection),
+            Output::Close(connection) => {
+                _ = running.connections.remove(&connection).map(|line| self.outbox.close(line))
+            }
             Output::Write(write) => {
                 let (engine, count) =
                     (self.clone(), self.metrics.of_write(running.controller.state(), &write));
@@ -172,17 +175,13 @@ impl Engine {
         tokio::join!(self.store.maintain(), follow);
     }
 
-    pub fn connect(
-        self: &Arc<Self>,
-        credential: Digest,
-    ) -> (ConnectionId, mpsc::Receiver<Box<ToWorker>>) {
-        let (sender, frames) = mpsc::channel(FRAMES_PER_CONNECTION);
+    pub fn connect(self: &Arc<Self>, credential: Digest, line: Arc<Line>) -> ConnectionId {
         self.drive(|running, now| {
             running.last_id += 1;
             let connection = ConnectionId(running.last_id);
-            running.connections.insert(connection, sender);
+            running.connections.insert(connection, line);
             running.controller.connected(connection, credential, now.boot);
-            (connection, frames)
+            connection
         })
     }
 

@@ -5,6 +5,7 @@
 pub mod backup;
 mod engine;
 mod http;
+mod lines;
 mod linux;
 mod metrics;
 pub mod store;

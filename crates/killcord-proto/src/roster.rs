@@ -1,6 +1,7 @@
 //! The durable list of workers that may hold a lease or be running an action.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -134,13 +135,21 @@ impl Entry {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roster {
     entries: BTreeMap<Serial, Entry>,
-    by_id: BTreeMap<WorkerId, Serial>,
+    /// Read for every frame, at random, and never in order.
+    by_id: HashMap<WorkerId, Serial>,
     by_scope: ScopeIndex<Serial>,
     by_tree_secret: BTreeMap<Digest, Serial>,
     per_token: BTreeMap<Epoch, usize>,
+}
+
+impl Hash for Roster {
+    /// The rest follows from the entries.
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.entries.hash(hasher);
+    }
 }
 
 impl Roster {

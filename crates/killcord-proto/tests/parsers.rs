@@ -84,8 +84,8 @@ proptest! {
         for (at, byte) in edits {
             *at.get_mut(&mut bytes) = byte;
         }
-        if let Ok(message) = ToController::parse(&bytes) {
-            prop_assert_eq!(ToController::parse(&serde_json::to_vec(&message).unwrap()), Ok(message));
+        if let Ok(message) = ToController::parse(&String::from_utf8_lossy(&bytes)) {
+            prop_assert_eq!(ToController::parse(&message.encode()), Ok(message));
         }
     }
 }
@@ -93,10 +93,7 @@ proptest! {
 #[test]
 fn version_1_of_the_wire_is_read_and_written_as_it_always_was() {
     for frame in FRAMES {
-        assert_eq!(
-            serde_json::to_string(&ToController::parse(frame.as_bytes()).unwrap()).unwrap(),
-            frame
-        );
+        assert_eq!(serde_json::to_string(&ToController::parse(frame).unwrap()).unwrap(), frame);
     }
 }
 

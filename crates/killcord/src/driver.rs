@@ -1,29 +1,24 @@
 //! Carries one worker's messages and keeps its time. The machine decides everything.
 
-use std::future::{Future, pending};
+use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::{SinkExt, StreamExt};
 use killcord_proto::ids::Digest;
-use killcord_proto::limits;
 use killcord_proto::time::BootTime;
 use killcord_proto::wire::{STREAM_PATH, ToController, ToWorker};
 use killcord_proto::worker::Output;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::Message;
+use tokio::time::{Instant, sleep};
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 
-use crate::internal::address::{Address, Transport};
+use crate::internal::address::Address;
 use crate::internal::linux::boot_time;
 use crate::internal::nesting::Introduction;
 use crate::internal::settings::{Credential, Secret, Settings};
+use crate::internal::socket::{Ended, Role, Socket};
 use crate::shared::Shared;
-
-type Socket = WebSocketStream<Transport>;
 
 enum Link {
     Down,
@@ -73,13 +68,18 @@ impl Driver {
         let mut timer = Box::pin(sleep(Duration::ZERO));
         let mut timer_set_for = BootTime::default();
         loop {
-            while let Some(output) = self.shared.drive(|worker| worker.poll(boot_time())) {
-                self.obey(output).await;
-            }
+            let mut now;
+            let (wake_at, done, left) = loop {
+                now = boot_time();
+                let next = self
+                    .shared
+                    .drive(|w| w.poll(now).ok_or_else(|| (w.wake_at(), w.is_done(), w.has_left())));
+                match next {
+                    Ok(output) => self.obey(output).await,
+                    Err(settled) => break settled,
+                }
+            };
             self.shared.progressed.notify(usize::MAX);
-            let (wake_at, done, left) =
-                self.shared.drive(|w| (w.wake_at(), w.is_done(), w.has_left()));
-            let now = boot_time();
             if left {
                 return self.introduction.withdraw().await;
             } else if now >= stop_trying_at {
@@ -94,7 +94,7 @@ impl Driver {
             // The socket comes first, so that after a stall a reply is read before it is missed.
             tokio::select! {
                 biased;
-                happened = self.link.next() => self.report(happened),
+                happened = poll_fn(|cx| self.link.poll(cx)) => self.report(happened),
                 () = self.shared.driver_has_work.notified() => {}
                 () = &mut timer => {}
             }
@@ -107,8 +107,11 @@ impl Driver {
                 self.address = (self.address + 1) % self.settings.addresses.len();
                 self.dialled_with = self.token_hash();
                 let (settings, address) = (self.settings.clone(), self.address);
+                let background = self.shared.background.clone();
                 self.link = Link::Dialling(Box::pin(async move {
-                    dial(&settings, &settings.addresses[address]).await
+                    let dialling =
+                        async { Box::pin(dial(&settings, &settings.addresses[address])).await };
+                    background.in_turn(dialling).await
                 }));
             }
             Output::HangUp => self.drop_link("no answer in time"),
@@ -120,11 +123,13 @@ impl Driver {
                     self.introduction.introduce(renewal.entry).await;
                 }
                 let Link::Up(socket) = &mut self.link else { return };
-                let frame = serde_json::to_string(&message).expect("a message is plain data");
-                match timeout(self.lease / 4, socket.send(Message::text(frame))).await {
-                    Ok(Ok(())) => {}
-                    Ok(Err(error)) => self.report(Happened::Failed(error.to_string())),
-                    Err(_) => self.report(Happened::Failed("it has stopped reading".into())),
+                let mut frame = Some(message.encode());
+                // A controller that has stopped reading gives no reply, and so is left in time.
+                let sent = poll_fn(|cx| {
+                    Poll::Ready(socket.send(cx, frame.take().expect("it is polled once")))
+                });
+                if let Poll::Ready(Err(ended)) = sent.await {
+                    self.report(ended.into());
                 }
             }
         }
@@ -161,30 +166,33 @@ impl Driver {
     }
 }
 
+impl From<Ended> for Happened {
+    fn from(ended: Ended) -> Self {
+        Self::Failed(match ended {
+            Ended::Closed => "the connection closed".into(),
+            Ended::Broken(cause) => cause,
+        })
+    }
+}
+
 impl Link {
-    /// Loses nothing if it is cancelled.
-    async fn next(&mut self) -> Happened {
-        match self {
-            Self::Down => pending().await,
-            Self::Dialling(dialling) => {
-                dialling.await.map(Box::new).map_or_else(Happened::Failed, Happened::Connected)
-            }
-            Self::Up(socket) => loop {
-                match socket.next().await {
-                    Some(Ok(Message::Text(frame))) => {
-                        let unreadable =
-                            |error| Happened::Failed(format!("an unreadable frame: {error}"));
-                        return serde_json::from_str(&frame)
-                            .map_or_else(unreadable, Happened::Received);
-                    }
-                    Some(Ok(Message::Close(_))) | None => {
-                        return Happened::Failed("the connection closed".into());
-                    }
-                    Some(Ok(_)) => {}
-                    Some(Err(error)) => return Happened::Failed(error.to_string()),
+    fn poll(&mut self, cx: &mut Context) -> Poll<Happened> {
+        Poll::Ready(match self {
+            Self::Down => return Poll::Pending,
+            Self::Dialling(dialling) => ready!(dialling.as_mut().poll(cx))
+                .map(Box::new)
+                .map_or_else(Happened::Failed, Happened::Connected),
+            Self::Up(socket) => {
+                if let Poll::Ready(Err(ended)) = socket.poll_flush(cx) {
+                    return Poll::Ready(ended.into());
                 }
-            },
-        }
+                match ready!(socket.poll_receive(cx)).map(|frame| serde_json::from_str(&frame)) {
+                    Ok(Ok(message)) => Happened::Received(message),
+                    Ok(Err(error)) => Happened::Failed(format!("an unreadable frame: {error}")),
+                    Err(ended) => ended.into(),
+                }
+            }
+        })
     }
 }
 
@@ -195,11 +203,9 @@ async fn dial(settings: &Settings, address: &Address) -> Result<Socket, String> 
     request.headers_mut().insert(http::header::AUTHORIZATION, secret.header());
     let transport =
         address.connect(settings.tls.as_ref()).await.map_err(|error| error.to_string())?;
-    let config = WebSocketConfig::default()
-        .read_buffer_size(2048)
-        .max_message_size(Some(limits::CONTROLLER_FRAME_BYTES))
-        .max_frame_size(Some(limits::CONTROLLER_FRAME_BYTES));
-    let opened =
-        tokio_tungstenite::client_async_with_config(request, transport, Some(config)).await;
-    opened.map(|(socket, _)| socket).map_err(|error| error.to_string())
+    let config = Some(Socket::config(Role::Client));
+    let opened = tokio_tungstenite::client_async_with_config(request, transport, config).await;
+    let (opened, _) = opened.map_err(|error| error.to_string())?;
+    // A controller never speaks first, so nothing has been read past the handshake.
+    Ok(Socket::new(opened.into_inner(), Vec::new(), Role::Client))
 }

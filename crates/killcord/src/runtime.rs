@@ -2,16 +2,26 @@
 
 use std::future::{Future, pending};
 use std::io;
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
+use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 use crate::internal::linux;
 
+const DIALS_AT_ONCE: usize = 64;
+/// After this a dial gives up its turn, so that a silent address holds up no others.
+const LONGEST_TURN: Duration = Duration::from_millis(50);
+
 #[derive(Clone)]
-pub(crate) struct Background(Handle);
+pub(crate) struct Background {
+    runtime: Handle,
+    dials: Arc<Semaphore>,
+}
 
 impl Background {
     pub fn get() -> io::Result<Self> {
@@ -24,7 +34,8 @@ impl Background {
             return Ok(background.clone());
         }
         let runtime = Builder::new_current_thread().enable_io().enable_time().build()?;
-        let background = Self(runtime.handle().clone());
+        let background =
+            Self { runtime: runtime.handle().clone(), dials: Semaphore::new(DIALS_AT_ONCE).into() };
         std::thread::Builder::new()
             .name("killcord".into())
             .spawn(move || runtime.block_on(pending::<()>()))?;
@@ -37,7 +48,17 @@ impl Background {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<T> {
-        self.0.spawn(task)
+        self.runtime.spawn(task)
+    }
+
+    /// Thousands of guards that dialled together would all time out on their one thread.
+    pub async fn in_turn<T>(&self, dial: impl Future<Output = T>) -> T {
+        let (turn, mut dial) = (self.dials.acquire().await, pin!(dial));
+        if let Ok(dialled) = tokio::time::timeout(LONGEST_TURN, &mut dial).await {
+            return dialled;
+        }
+        drop(turn);
+        dial.await
     }
 
     /// Gives `None` if `limit` passes first. It can be polled from any executor, since the
@@ -49,7 +70,7 @@ impl Background {
     ) -> Option<T> {
         let Some(limit) = limit else { return Some(future.await) };
         let timeout = {
-            let _entered = self.0.enter();
+            let _entered = self.runtime.enter();
             tokio::time::timeout(limit, future)
         };
         timeout.await.ok()

@@ -39,8 +39,23 @@ impl Round {
         Instant::now()
     }
 
+    /// Verdicts are timed apart from the last worker's knowing, since observing that has a cost.
     pub async fn killcord(self, serve: &Serve, samples: &mut Samples) -> anyhow::Result<()> {
         let fleet = Fleet::join(serve, self.workers).await?;
+        for _ in 0..self.stops {
+            let grants =
+                fleet.0.iter().map(|guard| guard.grant()).collect::<Result<Vec<_>, _>>()?;
+            let sent = self.rest().await;
+            let verdict = serve.stop_all_of("fleet", self.workers).await?;
+            samples.confirmed.push(millis(sent.elapsed()));
+            let refused =
+                |grant: &killcord::Grant| matches!(grant.check(), Err(Refusal::Stopped { .. }));
+            ensure!(grants.iter().all(refused), "a guard was not stopped");
+            serve.resume(&verdict).await?;
+            for guard in &fleet.0 {
+                until(guard, |worker| worker.grant().ok()).await?;
+            }
+        }
         let mut audience = Audience::gather(self.workers, |number, ear| {
             let guard = fleet.0[number].clone();
             async move {
@@ -53,15 +68,9 @@ impl Round {
         })
         .await?;
         for _ in 0..self.stops {
-            let grants =
-                fleet.0.iter().map(|guard| guard.grant()).collect::<Result<Vec<_>, _>>()?;
             let sent = self.rest().await;
             let verdict = serve.stop_all_of("fleet", self.workers).await?;
-            samples.confirmed.push(millis(sent.elapsed()));
             samples.last_knows.push(millis(audience.last_heard().await? - sent));
-            let refused =
-                |grant: &killcord::Grant| matches!(grant.check(), Err(Refusal::Stopped { .. }));
-            ensure!(grants.iter().all(refused), "a guard was not stopped");
             serve.resume(&verdict).await?;
             audience.last_heard().await?;
         }

@@ -189,7 +189,8 @@ fn a_tree_frozen_through_a_long_outage_finishes_with_the_right_result(host: Host
     let script = "exec bash -c 'set -m; sh job | cat; echo status $?'";
     // With a shorter lease, a busy machine leaves no time to stop parents before their children.
     let lease = Duration::from_millis(2500);
-    let supervisor = host.supervise("--lease 2500ms", script).env("KILLCORD_URL", &proxy.url).start();
+    let supervisor =
+        host.supervise("--lease 2500ms", script).env("KILLCORD_URL", &proxy.url).start();
     effects.assert_growing();
     proxy.set(Mode::Hang);
     sleep(lease);

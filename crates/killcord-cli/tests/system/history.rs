@@ -67,7 +67,7 @@ fn through_hundreds_of_kills_no_acknowledged_stop_is_lost_and_no_epoch_is_used_t
         .iter()
         .map(|r| (r["epoch"].as_u64().unwrap(), &r["id"]))
         .collect();
-    
+
     acknowledged.iter().for_each(|(epoch, id)| assert_eq!(stored.get(epoch), Some(&&json!(id))));
     // The guard has echoed signed heads throughout, and would have halted a controller that lost one.
     assert!(guard.close_blocking());

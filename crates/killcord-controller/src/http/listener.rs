@@ -10,10 +10,11 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use killcord::internal::address::Transport;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use crate::engine::Engine;
 use crate::{Tls, linux};
@@ -71,17 +72,19 @@ pub(crate) async fn accept(listener: TcpListener, tls: Option<Tls>, engine: Arc<
             (Stranger { number, all: all.clone() }, routes.clone(), tls.clone());
         tokio::spawn(async move {
             let serving = async {
-                let Some(Tls(acceptor)) = tls else {
-                    return converse(stream, &routes, &stranger).await;
+                // After a restart thousands arrive at once, and need no buffers until they speak.
+                timeout(HEADER_PATIENCE, stream.readable()).await.ok()?.ok()?;
+                let transport: Transport = match tls {
+                    None => Box::new(stream),
+                    Some(Tls(acceptor)) => {
+                        let secured = Box::pin(timeout(HEADER_PATIENCE, acceptor.accept(stream)));
+                        Box::new(secured.await.ok()?.ok()?)
+                    }
                 };
-                if let Ok(Ok(stream)) =
-                    tokio::time::timeout(HEADER_PATIENCE, acceptor.accept(stream)).await
-                {
-                    converse(stream, &routes, &stranger).await;
-                }
+                Box::pin(converse(transport, &routes, &stranger)).await.ok()
             };
             tokio::select! {
-                () = serving => {}
+                _ = serving => {}
                 Ok(()) = evicted => {}
             }
             stranger.leave();
@@ -90,15 +93,15 @@ pub(crate) async fn accept(listener: TcpListener, tls: Option<Tls>, engine: Arc<
 }
 
 async fn converse(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    transport: Transport,
     routes: &TowerToHyperService<axum::Router>,
     stranger: &Stranger,
-) {
+) -> hyper::Result<()> {
     let service = service_fn(|mut request: hyper::Request<_>| {
         request.extensions_mut().insert(stranger.clone());
         routes.call(request)
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_buf_size(HEADER_BYTES);
-    _ = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    http.serve_connection(TokioIo::new(transport), service).with_upgrades().await
 }

@@ -59,10 +59,19 @@ impl Actions {
         ActionId(slot)
     }
 
-    /// Returns whether a stop or a pause was waiting for it.
+    /// Returns whether an answer may now claim more. It may not while another action stands in the
+    /// same way, which spares a gateway an answer for each of a thousand streams.
     pub fn end(&mut self, id: ActionId) -> bool {
-        self.free.extend(self.slots[id.0].take().map(|_| id.0));
+        let Some(ended) = self.slots[id.0].take() else { return false };
+        self.free.push(id.0);
+        let is_alike =
+            |other: &Running| other.kind == ended.kind && other.covered_by == ended.covered_by;
         self.covered.remove(&id)
+            && !self
+                .covered
+                .last()
+                .and_then(|other| self.slots[other.0].as_ref())
+                .is_some_and(is_alike)
     }
 
     pub fn get_mut(&mut self, id: ActionId) -> &mut Running {

@@ -64,10 +64,15 @@ impl Link {
         }
     }
 
-    pub fn dialling(&mut self, now: BootTime, leased: bool) {
+    /// `left` is what remains of the lease. After a restart a controller has its whole fleet to let
+    /// in, and a worker that gave up early would only add to that.
+    pub fn dialling(&mut self, now: BootTime, left: Duration) {
         let brisk = (self.lease / 10).clamp(Duration::from_millis(250), Duration::from_secs(1));
-        // Without a lease to save, allow for a slow network: each failure waits a little longer.
-        let patience = if leased { brisk } else { brisk * (2 + self.failures.min(8)) };
+        let patience = match left.is_zero() {
+            false => (left / 3).clamp(brisk, brisk * 3),
+            // Without a lease to save, allow for a slow network: each failure waits a little longer.
+            true => brisk * (2 + self.failures.min(8)),
+        };
         self.phase = Phase::Dialling { give_up_at: now + patience };
     }
 
@@ -75,12 +80,14 @@ impl Link {
         self.phase = Phase::Up { ask_at: now, give_up_at: BootTime::NEVER };
     }
 
-    pub fn down(&mut self, now: BootTime, leased: bool) {
-        let longest = match leased {
-            true => (self.lease / 20).min(Duration::from_millis(250)),
-            false => (self.lease / 5).min(Duration::from_secs(1)),
+    /// Attempts thin out quickly, and come closer again as the lease nears its end.
+    pub fn down(&mut self, now: BootTime, left: Duration) {
+        let longest = match left.is_zero() {
+            false => (left / 6).max(self.lease / 40),
+            true => self.lease / 5,
         };
-        let backoff = (Duration::from_millis(5) * (1 << self.failures.min(10))).min(longest);
+        let backoff = Duration::from_millis(20) * 4u32.pow(self.failures.min(4));
+        let backoff = backoff.min(longest).min(Duration::from_secs(1));
         self.failures = self.failures.saturating_add(1);
         self.phase =
             Phase::Down { dial_at: now + backoff / 2 + backoff * self.spread.into() / 512 };

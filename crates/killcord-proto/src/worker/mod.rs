@@ -10,6 +10,7 @@ mod marks;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::actions::ActionId;
 use self::actions::Actions;
@@ -221,12 +222,16 @@ impl Worker {
 
     pub fn disconnected(&mut self, now: BootTime) {
         self.outputs.retain(|output| !matches!(output, Output::Send(_)));
-        self.link.down(now, self.is_leased(now));
+        self.link.down(now, self.lease_left(now));
     }
 
     fn hang_up(&mut self, now: BootTime) {
         self.disconnected(now);
         self.outputs.push_back(Output::HangUp);
+    }
+
+    fn lease_left(&self, now: BootTime) -> Duration {
+        self.lease_end.map_or(Duration::ZERO, |end| end.since(now))
     }
 
     fn is_leased(&self, now: BootTime) -> bool {
@@ -254,7 +259,7 @@ impl Worker {
         }
         match self.link.due(now) {
             Some(Due::Dial) => {
-                self.link.dialling(now, self.is_leased(now));
+                self.link.dialling(now, self.lease_left(now));
                 self.outputs.push_back(Output::Dial);
             }
             Some(Due::GiveUp) => self.hang_up(now),

@@ -9,6 +9,7 @@ pub mod linux;
 pub mod nesting;
 pub mod reception;
 pub mod settings;
+pub mod socket;
 pub mod trust;
 
 use std::time::Duration;

@@ -1,9 +1,12 @@
 //! The messages on the workers' stream. `docs/wire.md` describes them for other languages.
 
+mod frames;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::frames::Encoder;
 use crate::api::Problem;
 use crate::head::{Head, Lineage, Tip};
 use crate::ids::{Digest, Epoch, WorkerId};
@@ -17,7 +20,7 @@ use crate::{is_default, limits};
 pub const STREAM_PATH: &str = "/v1/stream";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
+#[serde(tag = "type", rename_all = "snake_case", try_from = "frames::ToControllerFields")]
 pub enum ToController {
     Renew(Box<Renewal>),
     Answer {
@@ -96,8 +99,8 @@ pub struct Frozen {
 
 impl ToController {
     /// Reads one frame from a worker.
-    pub fn parse(frame: &[u8]) -> Result<Self, String> {
-        let message: Self = serde_json::from_slice(frame).map_err(|error| error.to_string())?;
+    pub fn parse(frame: &str) -> Result<Self, String> {
+        let message: Self = serde_json::from_str(frame).map_err(|error| error.to_string())?;
         let answer = match &message {
             Self::Renew(renewal) => renewal.answer.as_ref(),
             Self::Answer { answer, .. } => Some(answer),
@@ -123,7 +126,7 @@ impl Answer {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
+#[serde(tag = "type", rename_all = "snake_case", try_from = "frames::ToWorkerFields")]
 pub enum ToWorker {
     Lease {
         entry: WorkerId,
@@ -153,8 +156,16 @@ pub enum ToWorker {
         error: Problem,
     },
     /// A kind of message from a newer controller.
-    #[serde(other)]
     Unknown,
+}
+
+impl ToWorker {
+    pub fn update(&self) -> Option<&Update> {
+        match self {
+            Self::Lease { update, .. } | Self::Push { update, .. } => Some(update),
+            _ => None,
+        }
+    }
 }
 
 /// Every record in `(after, through]` that concerns the worker.
@@ -170,7 +181,7 @@ pub struct Update {
 /// A record, as much of it as a worker needs. An unknown kind fails the frame: a worker that
 /// skipped it would claim to have applied it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
+#[serde(tag = "type", rename_all = "snake_case", try_from = "frames::NoticeFields")]
 pub enum Notice {
     Hold(Arc<Hold>),
     Resume {

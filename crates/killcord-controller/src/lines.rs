@@ -1,0 +1,133 @@
+//! The workers' open streams, and the one task that writes to them all, in the machine's order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, Waker, ready};
+
+use killcord::internal::socket::{Ended, Socket};
+use killcord_proto::wire::{Encoder, ToController, ToWorker};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+/// Frames that a worker may leave unread before it is disconnected.
+const MOST_UNSENT: usize = 256;
+/// A frame with more, such as a first view, is left to its line's own task, so that no stop waits
+/// behind it.
+const FEW_RECORDS: usize = 8;
+
+pub(crate) struct Line {
+    unsent: AtomicUsize,
+    state: Mutex<State>,
+}
+
+struct State {
+    socket: Socket,
+    /// What the line's own task has to send.
+    backlog: VecDeque<ToWorker>,
+    task: Waker,
+    blocked: bool,
+    closed: bool,
+}
+
+impl Line {
+    pub fn new(socket: Socket) -> Arc<Self> {
+        let (backlog, task) = (VecDeque::new(), Waker::noop().clone());
+        let state = State { socket, backlog, task, blocked: false, closed: false };
+        Arc::new(Self { unsent: AtomicUsize::new(0), state: Mutex::new(state) })
+    }
+
+    /// For the line's own task. It reads nothing from a worker that is not reading.
+    pub fn poll_receive(&self, cx: &mut Context) -> Poll<Result<ToController, Ended>> {
+        let mut state = self.state.lock();
+        state.task.clone_from(cx.waker());
+        let sent = self.send_backlog(&mut state, cx)?;
+        state.blocked = sent.is_pending();
+        if state.closed {
+            return Poll::Ready(Err(Ended::Closed));
+        }
+        ready!(sent);
+        let frame = ready!(state.socket.poll_receive(cx))?;
+        drop(state);
+        Poll::Ready(ToController::parse(&frame).map_err(Ended::Broken))
+    }
+
+    fn send_backlog(&self, state: &mut State, cx: &mut Context) -> Poll<Result<(), Ended>> {
+        ready!(state.socket.poll_flush(cx))?;
+        while let Some(message) = state.backlog.pop_front() {
+            self.unsent.fetch_sub(1, Ordering::Relaxed);
+            ready!(state.socket.send(cx, Encoder::default().encode(&message)))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// For a line that the machine no longer knows. It is sent only if the socket has room.
+    pub fn say_last(&self, message: &ToWorker) {
+        let frame = Encoder::default().encode(message);
+        _ = self.state.lock().socket.send(&mut Context::from_waker(Waker::noop()), frame);
+    }
+
+    fn send(&self, message: ToWorker, encoder: &mut Encoder) {
+        let State { socket, backlog, task, blocked, .. } = &mut *self.state.lock();
+        let large = message.update().is_some_and(|update| update.records.len() > FEW_RECORDS);
+        if *blocked || large || !backlog.is_empty() {
+            backlog.push_back(message);
+            return task.wake_by_ref();
+        }
+        self.unsent.fetch_sub(1, Ordering::Relaxed);
+        let sent = socket.send(&mut Context::from_waker(task), encoder.encode(&message));
+        if !matches!(sent, Poll::Ready(Ok(()))) {
+            *blocked = true;
+            task.wake_by_ref();
+        }
+    }
+
+    fn close(&self) {
+        let mut state = self.state.lock();
+        state.closed = true;
+        state.task.wake_by_ref();
+    }
+}
+
+/// A frame, or else the end of the line.
+type Order = (Arc<Line>, Option<ToWorker>);
+
+pub(crate) struct Outbox(mpsc::UnboundedSender<Order>);
+
+impl Outbox {
+    pub fn start() -> Self {
+        let (sender, orders) = mpsc::unbounded_channel();
+        // With a budget, the sockets would seem full after a few writes.
+        tokio::spawn(tokio::task::unconstrained(keep_sending(orders)));
+        Self(sender)
+    }
+
+    /// Returns false, and closes the line, if its worker has left too much unread.
+    pub fn send(&self, line: Arc<Line>, message: ToWorker) -> bool {
+        let has_room = line.unsent.fetch_add(1, Ordering::Relaxed) < MOST_UNSENT;
+        _ = self.0.send((line, has_room.then_some(message)));
+        has_room
+    }
+
+    pub fn close(&self, line: Arc<Line>) {
+        _ = self.0.send((line, None));
+    }
+}
+
+async fn keep_sending(mut orders: mpsc::UnboundedReceiver<Order>) {
+    let mut encoder = Encoder::default();
+    while let Some(first) = orders.recv().await {
+        // Only what is there now, so that this thread's other tasks get their turn.
+        let waiting = orders.len();
+        let rest = std::iter::from_fn(|| orders.try_recv().ok()).take(waiting);
+        for (line, message) in std::iter::once(first).chain(rest) {
+            match message {
+                Some(message) => line.send(message, &mut encoder),
+                None => line.close(),
+            }
+        }
+        if !orders.is_empty() {
+            tokio::task::yield_now().await;
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! Messages to and from JSON, on the paths that run once for each worker.
+//!
+//! Serde reads a tagged enum by copying it whole first. So each is read as one struct with the fields
+//! of all its variants, which is why a field keeps its shape in every message that has it.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::{Agent, Answer, Hold, Join, Notice, Renewal, ToController, ToWorker, Update};
+use crate::api::Problem;
+use crate::head::{Head, Lineage};
+use crate::ids::{Digest, Epoch, WorkerId};
+use crate::ledger::HoldKind;
+use crate::scope::Scope;
+
+/// Holds a renewal or a push without growing.
+const USUAL_BYTES: usize = 640;
+
+macro_rules! required {
+    ($fields:ident.$name:ident) => {
+        $fields.$name.ok_or(concat!("missing field `", stringify!($name), "`"))?
+    };
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ToControllerType {
+    Renew,
+    Answer,
+    Goodbye,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ToControllerFields {
+    r#type: ToControllerType,
+    entry: WorkerId,
+    number: Option<u64>,
+    have: Option<Epoch>,
+    head: Option<Head>,
+    #[serde(default)]
+    marks: u64,
+    margin_ms: Option<u64>,
+    join: Option<Join>,
+    answer: Option<Answer>,
+    #[serde(default)]
+    witnessed: bool,
+}
+
+impl TryFrom<ToControllerFields> for ToController {
+    type Error = &'static str;
+
+    fn try_from(fields: ToControllerFields) -> Result<Self, Self::Error> {
+        let entry = fields.entry;
+        Ok(match fields.r#type {
+            ToControllerType::Renew => Self::Renew(Box::new(Renewal {
+                entry,
+                number: required!(fields.number),
+                have: required!(fields.have),
+                head: fields.head,
+                marks: fields.marks,
+                margin_ms: fields.margin_ms,
+                join: fields.join,
+                answer: fields.answer,
+            })),
+            ToControllerType::Answer => Self::Answer { entry, answer: required!(fields.answer) },
+            ToControllerType::Goodbye => Self::Goodbye { entry, witnessed: fields.witnessed },
+        })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ToWorkerType {
+    Lease,
+    Push,
+    Refused,
+    Farewell,
+    Error,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ToWorkerFields {
+    r#type: ToWorkerType,
+    entry: Option<WorkerId>,
+    number: Option<u64>,
+    update: Option<Update>,
+    lineage: Option<Box<Lineage>>,
+    error: Option<Problem>,
+}
+
+impl TryFrom<ToWorkerFields> for ToWorker {
+    type Error = &'static str;
+
+    fn try_from(fields: ToWorkerFields) -> Result<Self, &'static str> {
+        Ok(match fields.r#type {
+            ToWorkerType::Lease => Self::Lease {
+                entry: required!(fields.entry),
+                number: required!(fields.number),
+                update: required!(fields.update),
+                lineage: fields.lineage,
+            },
+            ToWorkerType::Push => {
+                Self::Push { entry: required!(fields.entry), update: required!(fields.update) }
+            }
+            ToWorkerType::Refused => Self::Refused {
+                entry: required!(fields.entry),
+                number: required!(fields.number),
+                error: required!(fields.error),
+                lineage: fields.lineage,
+            },
+            ToWorkerType::Farewell => Self::Farewell { entry: required!(fields.entry) },
+            ToWorkerType::Error => Self::Error { error: required!(fields.error) },
+            ToWorkerType::Unknown => Self::Unknown,
+        })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum NoticeType {
+    Hold,
+    Resume,
+    Drill,
+    Agent,
+}
+
+#[derive(Deserialize)]
+pub(super) struct NoticeFields {
+    r#type: NoticeType,
+    epoch: Epoch,
+    kind: Option<HoldKind>,
+    scope: Option<Scope>,
+    reason: Option<Arc<str>>,
+    #[serde(default)]
+    now: bool,
+    lifts: Option<Vec<Epoch>>,
+    token: Option<Epoch>,
+    name: Option<Arc<str>>,
+    scopes: Option<Vec<Scope>>,
+    hashes: Option<Vec<Digest>>,
+}
+
+impl TryFrom<NoticeFields> for Notice {
+    type Error = &'static str;
+
+    fn try_from(fields: NoticeFields) -> Result<Self, Self::Error> {
+        let epoch = fields.epoch;
+        Ok(match fields.r#type {
+            NoticeType::Hold => Self::Hold(Arc::new(Hold {
+                epoch,
+                kind: required!(fields.kind),
+                scope: required!(fields.scope),
+                reason: required!(fields.reason),
+                now: fields.now,
+            })),
+            NoticeType::Resume => Self::Resume { epoch, lifts: required!(fields.lifts) },
+            NoticeType::Drill => Self::Drill { epoch },
+            NoticeType::Agent => Self::Agent(Arc::new(Agent {
+                epoch,
+                token: required!(fields.token),
+                name: required!(fields.name),
+                scopes: required!(fields.scopes),
+                hashes: required!(fields.hashes),
+            })),
+        })
+    }
+}
+
+fn to_json(message: &impl serde::Serialize) -> String {
+    let mut json = Vec::with_capacity(USUAL_BYTES);
+    serde_json::to_writer(&mut json, message).expect("a message is plain data");
+    String::from_utf8(json).expect("JSON is UTF-8")
+}
+
+impl ToController {
+    pub fn encode(&self) -> String {
+        to_json(self)
+    }
+}
+
+/// Writes a controller's frames. Most workers are sent the same update, so that is encoded once.
+#[derive(Default)]
+pub struct Encoder {
+    last: Option<(Update, String)>,
+}
+
+impl Encoder {
+    pub fn encode(&mut self, message: &ToWorker) -> String {
+        match message {
+            ToWorker::Push { entry, update } => {
+                let (entry, update) =
+                    (hex::Buffer::<16>::new().const_format(&entry.0), self.update(update));
+                [r#"{"type":"push","entry":""#, entry.as_str(), r#"","update":"#, update, "}"]
+                    .concat()
+            }
+            ToWorker::Lease { entry, number, update, lineage: None } => {
+                let (entry, update) =
+                    (hex::Buffer::<16>::new().const_format(&entry.0), self.update(update));
+                let number = &number.to_string();
+                [
+                    r#"{"type":"lease","entry":""#,
+                    entry.as_str(),
+                    r#"","number":"#,
+                    number,
+                    r#","update":"#,
+                    update,
+                    "}",
+                ]
+                .concat()
+            }
+            other => to_json(other),
+        }
+    }
+
+    fn update(&mut self, update: &Update) -> &str {
+        self.last.take_if(|(last, _)| last != update);
+        &self.last.get_or_insert_with(|| (update.clone(), to_json(update))).1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::head::{SecretKey, Tip};
+    use crate::ids::LedgerId;
+
+    #[test]
+    fn the_encoder_writes_what_serde_would_and_it_reads_back() {
+        let head = Head::sign(
+            &SecretKey([1; 32]),
+            LedgerId([2; 16]),
+            Tip { epoch: Epoch(9), hash: Digest::ZERO },
+        );
+        let scope: Scope = "prod".parse().unwrap();
+        let hold = Hold {
+            epoch: Epoch(5),
+            kind: HoldKind::Pause,
+            scope: scope.clone(),
+            reason: "\"\n".into(),
+            now: true,
+        };
+        let agent = Agent {
+            epoch: Epoch(8),
+            token: Epoch(3),
+            name: "a".into(),
+            scopes: vec![scope],
+            hashes: vec![Digest::ZERO],
+        };
+        let records = [
+            Notice::Hold(hold.into()),
+            Notice::Resume { epoch: Epoch(6), lifts: vec![Epoch(5)] },
+            Notice::Drill { epoch: Epoch(7) },
+            Notice::Agent(agent.into()),
+        ];
+        let mut encoder = Encoder::default();
+        for count in [4, 4, 0, 1, 4] {
+            let (entry, records) = (WorkerId([count; 16]), records[..count.into()].to_vec());
+            let update = Update { head, after: Epoch(4), through: Epoch(9), records };
+            let lease = ToWorker::Lease { entry, number: 7, update: update.clone(), lineage: None };
+            for message in [lease, ToWorker::Push { entry, update }, ToWorker::Farewell { entry }] {
+                let frame = encoder.encode(&message);
+                assert_eq!(frame, serde_json::to_string(&message).unwrap());
+                assert_eq!(serde_json::from_str::<ToWorker>(&frame).unwrap(), message);
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Text frames on an open WebSocket, for both ends of the stream.
+//!
+//! Sending never waits, and any task may do it, so that a push need not wake a task for each worker.
+
+use std::io::{self, Read, Write};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use killcord_proto::limits;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+pub use tokio_tungstenite::tungstenite::protocol::Role;
+use tokio_tungstenite::tungstenite::protocol::{WebSocketConfig, WebSocketContext};
+use tokio_tungstenite::tungstenite::{Error, Message, Utf8Bytes};
+
+use super::address::Transport;
+
+/// Holds a renewal or a push whole. A controller has one for each worker.
+const READ_BUFFER_BYTES: usize = 768;
+
+pub struct Socket {
+    transport: Transport,
+    protocol: WebSocketContext,
+    unflushed: bool,
+}
+
+pub enum Ended {
+    Closed,
+    Broken(String),
+}
+
+impl From<Error> for Ended {
+    fn from(error: Error) -> Self {
+        Self::Broken(error.to_string())
+    }
+}
+
+impl Socket {
+    pub fn config(role: Role) -> WebSocketConfig {
+        let largest = match role {
+            Role::Server => limits::WORKER_FRAME_BYTES,
+            Role::Client => limits::CONTROLLER_FRAME_BYTES,
+        };
+        WebSocketConfig::default()
+            .read_buffer_size(READ_BUFFER_BYTES)
+            .max_message_size(Some(largest))
+            .max_frame_size(Some(largest))
+            .max_write_buffer_size(limits::CONTROLLER_FRAME_BYTES)
+    }
+
+    /// `read` is what has been taken from the transport since the handshake.
+    pub fn new(transport: Transport, read: Vec<u8>, role: Role) -> Self {
+        let protocol = WebSocketContext::from_partially_read(read, role, Some(Self::config(role)));
+        Self { transport, protocol, unflushed: false }
+    }
+
+    /// Takes the frame whatever it returns. If that is `Pending`, [`Socket::poll_flush`] sends the rest.
+    pub fn send(&mut self, cx: &mut Context, frame: String) -> Poll<Result<(), Ended>> {
+        self.unflushed = true;
+        let mut stream = Polled(&mut self.transport, cx);
+        ready!(unless_blocked(self.protocol.write(&mut stream, Message::text(frame))))?;
+        self.poll_flush(cx)
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Ended>> {
+        if self.unflushed {
+            ready!(unless_blocked(self.protocol.flush(&mut Polled(&mut self.transport, cx))))?;
+            self.unflushed = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub fn poll_receive(&mut self, cx: &mut Context) -> Poll<Result<Utf8Bytes, Ended>> {
+        let mut stream = Polled(&mut self.transport, cx);
+        loop {
+            return Poll::Ready(match ready!(unless_blocked(self.protocol.read(&mut stream)))? {
+                Message::Text(frame) => Ok(frame),
+                Message::Close(_) => Err(Ended::Closed),
+                Message::Binary(_) => Err(Ended::Broken("frames are text".into())),
+                Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
+            });
+        }
+    }
+}
+
+fn unless_blocked<T>(outcome: Result<T, Error>) -> Poll<Result<T, Error>> {
+    match outcome {
+        Err(Error::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+        outcome => Poll::Ready(outcome),
+    }
+}
+
+/// The transport as the non-blocking stream that tungstenite takes.
+struct Polled<'a, 'b>(&'a mut Transport, &'a mut Context<'b>);
+
+fn or_would_block<T>(polled: Poll<io::Result<T>>) -> io::Result<T> {
+    match polled {
+        Poll::Ready(outcome) => outcome,
+        Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+    }
+}
+
+impl Read for Polled<'_, '_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let mut buffer = ReadBuf::new(bytes);
+        or_would_block(Pin::new(&mut *self.0).poll_read(self.1, &mut buffer))?;
+        Ok(buffer.filled().len())
+    }
+}
+
+impl Write for Polled<'_, '_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        or_would_block(Pin::new(&mut *self.0).poll_write(self.1, bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        or_would_block(Pin::new(&mut *self.0).poll_flush(self.1))
+    }
+}
