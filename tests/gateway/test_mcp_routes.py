@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
@@ -123,3 +124,39 @@ def test_no_spelling_or_shape_gets_a_stopped_tool_through(operator, gateway, ups
     assert not upstream.requests
     assert post(call.replace("rm", "ls"), mcp_name="rm") == 200
     assert upstream.requests[0]["headers"]["mcp-name"] == "ls"
+
+
+RELUCTANT_SERVER = """
+    import os
+    from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            if b"tools/call" in self.rfile.read(int(self.headers["content-length"])):
+                effect("began")
+                time.sleep(60)
+            self.send_response(202 if os.path.exists({!r}) else 500)
+            self.end_headers()
+
+    ThreadingHTTPServer({!r}, Handler).serve_forever()
+"""
+
+
+def test_a_call_is_draining_until_its_server_takes_the_cancellation(
+    operator, gateway, processes, key
+):
+    (host, port), willing = (address := free_address()), processes.folder / "willing"
+    processes.python(RELUCTANT_SERVER.format(str(willing), address))
+    eventually(lambda: accepts(address))
+    url = gateway("--upstream", f"http://{host}:{port}").url
+    call = {"id": 1, "method": "tools/call", "params": {"name": "slow"}}
+    headers = {"x-api-key": key, "mcp-session-id": "a"}
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(httpx2.post, f"{url}/mcp", json=call, headers=headers, timeout=60)
+        eventually(processes.effects.lines)
+        epoch = operator.stop("tools/slow", timeout=0)["epoch"]
+        assert reply.result().status_code == 403
+    eventually(lambda: "has yet to cancel" in str(operator.verdict(epoch)["unconfirmed"]))
+    assert operator.verdict(epoch)["state"] == "fenced"
+    willing.touch()
+    eventually(lambda: operator.verdict(epoch)["state"] == "stopped")

@@ -51,6 +51,7 @@ def test_an_incident_from_signing_in_to_resuming(page, operator, worker, cable, 
     page.get_by_label("To confirm, type").fill("prod/billing")
     press(page, "Resume work")
     expect(page.locator("#in-force")).to_have_text("Nothing is stopped or paused.")
+    expect(page.locator("#log")).to_contain_text("lifted; was")
     killcord_command("check", "--scope", "prod/billing/a")
     assert all(url.startswith(os.environ["KILLCORD_URL"]) and secret not in url for url in asked)
 

@@ -1,7 +1,9 @@
 import copy
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 from support import killcord_command
 
@@ -77,3 +79,23 @@ def test_a_log_of_several_pages_verifies_only_whole(operator, verify):
     for forged in log["records"][1:], log["records"][:1000], log["records"][::-1]:
         verify({**log, "records": forged}, status=1)
     assert "only as far as" in verify(killcord_command("log", "--json", "--limit", 5))
+
+
+def test_pages_of_different_listings_do_not_make_a_whole_log(operator, verify, token):
+    for job in range(3):
+        operator.stop(f"jobs/{job}")
+
+    def page(query, secret=os.environ["KILLCORD_TOKEN"]):
+        url = f"{os.environ['KILLCORD_URL']}/v1/log?{query}"
+        return httpx2.get(url, headers={"authorization": f"Bearer {secret}"}).json()
+
+    def joined(rest):
+        return {**rest, **{part: first[part] + rest[part] for part in ("records", "seals")}}
+
+    narrow = token("viewer", "--scope", "other")
+    first = page("limit=1")
+    cursor = f"cursor={first['cursor']}"
+    verify(joined(page(cursor)))
+    for rest in page(f"{cursor}&since=1ms"), page(f"{cursor}&after=999"), page(cursor, narrow):
+        verify(joined(rest), status=1)
+    assert "a token limited to other" in verify(page("", narrow))

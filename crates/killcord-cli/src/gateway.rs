@@ -89,7 +89,7 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
     let gateway = Gateway { guard, routes, tls: tls.map(|tls| tls.config()), threads };
     if !gateway.serve(listener, async { _ = signals.changed().await }, hurry).await? {
         output::warning(
-            "no controller took the goodbye, so stops will name this gateway as lapsed",
+            "no controller took the goodbye, or an MCP call is still not cancelled, so stops will name this gateway as lapsed",
         );
     }
     Ok(Exit::Done)

@@ -158,7 +158,7 @@ fn warn_unmatched(client: &Client, verdict: &Verdict) {
     ));
     verdict.near.iter().for_each(|near| suggest(near, &verdict.scope));
     output::hint(format_args!(
-        "it still voids queued tickets; `killcord resume --epoch {}` lifts it",
+        "it still covers queued tickets and new workers; `killcord resume --epoch {}` lifts it",
         verdict.epoch
     ));
 }

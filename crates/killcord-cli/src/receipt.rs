@@ -86,7 +86,7 @@ pub fn verify(file: &Path, required: Option<Digest>, out: Output) -> Outcome {
         }
         Verified::Log(seals) => ("log", extent(seals)),
     };
-    out.result(&json!({"kind": kind, "signer": signer, "key": key}), || {
+    out.result(&json!({"kind": kind, "holds": what, "signer": signer, "key": key}), || {
         _ = output::line(format_args!("verified {}\nsigner {signer}", Plain(&what)))
     });
     if required.is_none() {
@@ -102,6 +102,12 @@ fn extent(seals: &[Seal]) -> String {
     let (first, last) = (&seals[0], &seals[seals.len() - 1]);
     let bounds = [
         first.asked.scope.as_ref().map(|scope| format!(", on {scope}")),
+        (!first.token_scopes.is_empty()).then(|| {
+            format!(
+                ", as seen by a token limited to {}",
+                killcord_proto::scope::list(&first.token_scopes)
+            )
+        }),
         first.asked.since.as_ref().map(|since| format!(", from the last {since}")),
         first.asked.cursor.map(|before| format!(", before epoch {before}")),
         first.asked.after.map(|after| format!(", after epoch {after}")),

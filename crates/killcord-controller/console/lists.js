@@ -1,5 +1,5 @@
 import { button, byId, byline, count, draw, el, scopeName } from "./dom.js";
-import { badge, confirmed, title } from "./verdict.js";
+import { badge, confirmed, history, title } from "./verdict.js";
 
 /** @import { LogLine, Verdict } from "./api.js" */
 
@@ -64,7 +64,7 @@ export function drawLog(records) {
       el(
         "div.heading",
         el("p", el("span.dim", `${epoch} `), `${kind.replaceAll("_", " ")} `, el("code", subject)),
-        verdict && badge(verdict),
+        verdict && history(verdict),
         verdict && details(verdict),
       ),
       byline(record),

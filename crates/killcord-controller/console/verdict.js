@@ -32,13 +32,26 @@ export const confirmed = (verdict) =>
  * A drill stops nothing, and neither does a new token, so they take none of a stop's words.
  * @param {Verdict} verdict
  */
-function word({ kind, state }) {
-  if (kind === "stop" || kind === "pause") return `${MARKS[state]} ${state}`;
+const holds = ({ kind }) => kind === "stop" || kind === "pause";
+
+/** @param {Verdict} verdict */
+function word(verdict) {
+  const { state } = verdict;
+  if (holds(verdict)) return `${MARKS[state]} ${state}`;
   return `${MARKS[state]} ${state === "stopped" ? "all answered" : "not all answered"}`;
 }
 
 /** @param {Verdict} verdict */
 export const badge = (verdict) => el(`span.badge.${verdict.state}`, word(verdict));
+
+/**
+ * For the log, where a bare "stopped" would be read as being so now.
+ * @param {Verdict} verdict
+ */
+export function history(verdict) {
+  if (verdict.lifted) return el("span.badge", `lifted; was ${word(verdict)}`);
+  return verdict.matched || !holds(verdict) ? badge(verdict) : el("span.badge", "matched nothing");
+}
 
 /** @param {Verdict} verdict */
 function cells(verdict) {
@@ -55,9 +68,10 @@ function cells(verdict) {
     ),
   );
   grid.ariaHidden = "true";
-  const legend = standings.map((standing) =>
-    el(`span.badge.${standing}`, `${MARKS[standing]} ${verdict.counts[standing]} ${standing}`),
-  );
+  const legend = standings.map((standing) => {
+    const name = standing === "stopped" && !holds(verdict) ? "answered" : standing;
+    return el(`span.badge.${standing}`, `${MARKS[standing]} ${verdict.counts[standing]} ${name}`);
+  });
   return el(
     "div",
     el("p.dim", each > 1 ? `Each square is up to ${each} workers` : "Each worker"),

@@ -1,17 +1,22 @@
 //! The workers' open streams, and the one task that writes to them all, in the machine's order.
 
 use std::collections::VecDeque;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use killcord::internal::socket::{Ended, Socket};
 use killcord_proto::wire::{Encoder, ToController, ToWorker};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use tokio::time::{Sleep, sleep};
 
 /// Frames that a worker may leave unread before it is disconnected.
 const MOST_UNSENT: usize = 256;
+/// How long a worker that has stopped reading keeps its connection.
+const SEND_PATIENCE: Duration = Duration::from_secs(5);
 /// A frame with more, such as a first view, is left to its line's own task, so that no stop waits
 /// behind it.
 const FEW_RECORDS: usize = 8;
@@ -26,14 +31,15 @@ struct State {
     /// What the line's own task has to send.
     backlog: VecDeque<ToWorker>,
     task: Waker,
-    blocked: bool,
+    /// Set while the socket is full, and ends the line if it stays so.
+    blocked: Option<Pin<Box<Sleep>>>,
     closed: bool,
 }
 
 impl Line {
     pub fn new(socket: Socket) -> Arc<Self> {
         let (backlog, task) = (VecDeque::new(), Waker::noop().clone());
-        let state = State { socket, backlog, task, blocked: false, closed: false };
+        let state = State { socket, backlog, task, blocked: None, closed: false };
         Arc::new(Self { unsent: AtomicUsize::new(0), state: Mutex::new(state) })
     }
 
@@ -42,11 +48,13 @@ impl Line {
         let mut state = self.state.lock();
         state.task.clone_from(cx.waker());
         let sent = self.send_backlog(&mut state, cx)?;
-        state.blocked = sent.is_pending();
         if state.closed {
             return Poll::Ready(Err(Ended::Closed));
         }
-        ready!(sent);
+        if sent.is_pending() {
+            let patience = state.blocked.get_or_insert_with(|| Box::pin(sleep(SEND_PATIENCE)));
+            return patience.as_mut().poll(cx).map(|()| Err(Ended::Closed));
+        }
         let frame = ready!(state.socket.poll_receive(cx))?;
         drop(state);
         Poll::Ready(ToController::parse(&frame).map_err(Ended::Broken))
@@ -54,6 +62,7 @@ impl Line {
 
     fn send_backlog(&self, state: &mut State, cx: &mut Context) -> Poll<Result<(), Ended>> {
         ready!(state.socket.poll_flush(cx))?;
+        state.blocked = None;
         while let Some(message) = state.backlog.pop_front() {
             self.unsent.fetch_sub(1, Ordering::Relaxed);
             ready!(state.socket.send(cx, Encoder::default().encode(&message)))?;
@@ -70,14 +79,14 @@ impl Line {
     fn send(&self, message: ToWorker, encoder: &mut Encoder) {
         let State { socket, backlog, task, blocked, .. } = &mut *self.state.lock();
         let large = message.update().is_some_and(|update| update.records.len() > FEW_RECORDS);
-        if *blocked || large || !backlog.is_empty() {
+        if blocked.is_some() || large || !backlog.is_empty() {
             backlog.push_back(message);
             return task.wake_by_ref();
         }
         self.unsent.fetch_sub(1, Ordering::Relaxed);
         let sent = socket.send(&mut Context::from_waker(task), encoder.encode(&message));
         if !matches!(sent, Poll::Ready(Ok(()))) {
-            *blocked = true;
+            *blocked = Some(Box::pin(sleep(SEND_PATIENCE)));
             task.wake_by_ref();
         }
     }

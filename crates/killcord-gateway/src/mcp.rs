@@ -6,20 +6,28 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, header};
+use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body_util::{Either, Full};
 use killcord::Scope;
+use killcord::internal::hosting;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 use serde_json::value::RawValue;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
 
 use crate::Route;
+use crate::refusals::Denial;
 use crate::upstream::Upstream;
 use crate::valve::{Cancel, Permit};
 
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
+const BETWEEN_CANCELLATIONS: Duration = Duration::from_secs(1);
+/// Calls that are running, or that their server has yet to agree to cancel.
+static CALLS: Semaphore = Semaphore::const_new(100_000);
 const ID_BYTES: usize = 1024;
 const VERSION: &str = "mcp-protocol-version";
 const SESSION: &str = "mcp-session-id";
@@ -156,29 +164,48 @@ pub(crate) fn cancellation(
     request: &Parts,
     id: &RawValue,
     upstream: &Arc<Upstream>,
-) -> Option<Cancel> {
+) -> Result<Option<Cancel>, Denial> {
     let headers = &request.headers;
     if !headers.contains_key(SESSION)
         && headers.get(VERSION).is_some_and(|version| version.as_bytes() >= FIRST_STATELESS)
     {
-        return None;
+        return Ok(None);
     }
+    let place = CALLS.try_acquire().map_err(|_| {
+        Denial::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "killcord_upstream",
+            "too many MCP calls are open, or waiting to be cancelled",
+        )
+    })?;
     let body = json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id, "reason": "killcord"}});
-    let mut notification =
-        Request::post(&request.uri).body(Either::Right(Full::from(body.to_string()))).ok()?;
+    let mut notification = Request::new(Full::from(body.to_string()));
+    (*notification.method_mut(), *notification.uri_mut()) = (Method::POST, request.uri.clone());
     *notification.headers_mut() = headers.clone();
     for name in ["content-length", "mcp-method", "mcp-name"] {
         notification.headers_mut().remove(name);
     }
     let (upstream, runtime) = (upstream.clone(), tokio::runtime::Handle::current());
-    Some(Box::new(move |action| {
+    Ok(Some(Box::new(move |action| {
         runtime.spawn(async move {
-            let permit = Permit { action: None, cut_when_held: false, cancel: None };
-            let sent = tokio::time::timeout(CANCEL_PATIENCE, upstream.send(notification, permit)).await;
-            if !matches!(sent, Ok(Ok((response, _))) if response.status().is_success()) {
-                tracing::warn!(upstream = %upstream.route.upstream, "the MCP server did not take a cancellation");
+            // The tool may be running still, so the action lasts until the server has been told.
+            while !is_taken(&upstream, notification.clone()).await {
+                let server = &upstream.route.upstream;
+                hosting::relabel(&action, &format!("an MCP call that {server} has yet to cancel"));
+                sleep(BETWEEN_CANCELLATIONS).await;
             }
-            drop(action);
+            drop((action, place));
         });
-    }))
+    })))
+}
+
+/// Any other refusal means that the server has no such session, or would not have taken the call either.
+async fn is_taken(upstream: &Arc<Upstream>, notification: Request<Full<Bytes>>) -> bool {
+    let permit = Permit { action: None, cut_when_held: false, cancel: None };
+    let sent = timeout(CANCEL_PATIENCE, upstream.send(notification.map(Either::Right), permit));
+    let Ok(Ok((response, _))) = sent.await else { return false };
+    match response.status() {
+        StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => false,
+        status => !status.is_server_error(),
+    }
 }

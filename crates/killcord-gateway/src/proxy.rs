@@ -125,7 +125,11 @@ impl Proxy {
         head.version = if route.http2 { Version::HTTP_2 } else { Version::HTTP_11 };
         headers::prepare_request(&mut head.headers, route, &caller.key, upgrading);
         let callers_end = head.extensions.remove::<OnUpgrade>().filter(|_| upgrading);
-        let cancel = learned.call.id.as_ref().and_then(|id| mcp::cancellation(&head, id, upstream));
+        let cancel = learned
+            .call
+            .id
+            .as_ref()
+            .map_or(Ok(None), |id| mcp::cancellation(&head, id, upstream))?;
         let permit = Permit { action, cut_when_held: route.cut_when_held, cancel };
         let (response, exchange) = upstream.send(Request::from_parts(head, body), permit).await?;
 

@@ -30,6 +30,7 @@ const HEADER_BYTES: usize = 128 * 1024;
 /// Also how long a connection may sit idle between requests.
 const HEADER_PATIENCE: Duration = Duration::from_secs(75);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(10);
 const STREAMS_PER_CONNECTION: u32 = 256;
 static CONNECTIONS: Semaphore = Semaphore::const_new(50_000);
 
@@ -82,7 +83,8 @@ impl Gateway {
             () = drained => {}
             _ = hurry => {}
         }
-        Ok(guard.close().await)
+        // A call that its server will not cancel must not be counted as ended by a goodbye.
+        Ok(timeout(GOODBYE_PATIENCE, guard.close()).await.unwrap_or(false))
     }
 }
 

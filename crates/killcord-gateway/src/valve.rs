@@ -82,9 +82,10 @@ impl State {
 
     fn cut(&mut self, refusal: Refusal) {
         // A plain close would go on sending what the kernel has buffered.
-        self.socket.take().map(|socket| socket.set_zero_linger());
+        let was_connected = self.socket.take().map(|socket| socket.set_zero_linger()).is_some();
         if let Use::Open(permit) | Use::Held(permit) =
             std::mem::replace(&mut self.used, Use::Cut(refusal))
+            && was_connected
         {
             permit
                 .cancel

@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 use crate::api::{Log, LogQuery, Verdict};
 use crate::head::{SecretKey, verifies};
 use crate::ids::{Digest, Epoch, LedgerId, PublicKey, Signature};
+use crate::scope::Scope;
 use crate::time::WallTime;
 
 pub const FORMAT: u32 = 1;
@@ -40,6 +41,8 @@ pub struct Receipt {
 pub struct Seal {
     pub killcord_log: u32,
     pub asked: LogQuery,
+    /// Those of the token that asked. With any, the page holds only what that token may see.
+    pub token_scopes: Vec<Scope>,
     pub issued_at: WallTime,
     pub ledger: LedgerId,
     pub epoch: Epoch,
@@ -80,12 +83,33 @@ impl Unsigned {
     }
 }
 
+impl Seal {
+    /// Whether this is the next page of the same listing, so that nothing lies between the two.
+    fn continues(&self, last: &Self) -> bool {
+        let listing = |seal: &Self| {
+            let LogQuery { scope, since, after, .. } = seal.asked.clone();
+            (seal.key, seal.ledger, seal.token_scopes.clone(), scope, since, after)
+        };
+        last.cursor.is_some()
+            && last.cursor == self.asked.cursor
+            && self.asked.after.is_none()
+            && listing(self) == listing(last)
+    }
+}
+
 impl Log {
-    pub fn seal(&mut self, asked: LogQuery, issued_at: WallTime, key: &SecretKey) {
+    pub fn seal(
+        &mut self,
+        asked: LogQuery,
+        token_scopes: Vec<Scope>,
+        issued_at: WallTime,
+        key: &SecretKey,
+    ) {
         let Self { ledger, epoch, cursor, .. } = *self;
         let seal = Seal {
             killcord_log: FORMAT,
             asked,
+            token_scopes,
             issued_at,
             ledger,
             epoch,
@@ -153,12 +177,7 @@ fn pages(log: &Value) -> Option<Vec<Seal>> {
         let mut page = seal.as_object().filter(|seal| !seal.contains_key("records"))?.clone();
         page.insert("records".into(), own.into());
         let seal: Seal = signed(page.into())?;
-        let follows = |last: &Seal| {
-            last.cursor.is_some()
-                && (last.key, last.cursor, &last.asked.scope)
-                    == (seal.key, seal.asked.cursor, &seal.asked.scope)
-        };
-        seals.last().is_none_or(follows).then_some(())?;
+        seals.last().is_none_or(|last| seal.continues(last)).then_some(())?;
         seals.push(seal);
         records = later;
     }

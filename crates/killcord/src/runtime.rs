@@ -14,8 +14,8 @@ use tokio::task::JoinHandle;
 use crate::internal::linux;
 
 const DIALS_AT_ONCE: usize = 64;
-/// After this a dial gives up its turn, so that a silent address holds up no others.
-const LONGEST_TURN: Duration = Duration::from_millis(50);
+/// After this a dial gives up its turn, so that a far or silent address holds up no others.
+const LONGEST_TURN: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(crate) struct Background {

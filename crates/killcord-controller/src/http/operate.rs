@@ -195,9 +195,12 @@ pub(super) async fn log(caller: Known, Params(query): Params<LogQuery>) -> Reply
         _ = timeout(wait, caller.engine.appended_after(after)).await;
         log = read().await?;
     }
-    let (identity, now) =
-        caller.engine.peek(|controller, now| (controller.state().identity.clone(), now.wall));
-    log.seal(query, now, &identity.secret_key);
+    let (identity, scopes, now) = caller.engine.peek(|controller, now| {
+        let state = controller.state();
+        let scopes = state.caller(caller.credential)?.token.scopes.to_vec();
+        Ok::<_, Problem>((state.identity.clone(), scopes, now.wall))
+    })?;
+    log.seal(query, scopes, now, &identity.secret_key);
     Ok(Json(log))
 }
 

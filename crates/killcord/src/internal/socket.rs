@@ -70,13 +70,19 @@ impl Socket {
     }
 
     pub fn poll_receive(&mut self, cx: &mut Context) -> Poll<Result<Utf8Bytes, Ended>> {
-        let mut stream = Polled(&mut self.transport, cx);
         loop {
+            let mut stream = Polled(&mut self.transport, cx);
             return Poll::Ready(match ready!(unless_blocked(self.protocol.read(&mut stream)))? {
                 Message::Text(frame) => Ok(frame),
                 Message::Close(_) => Err(Ended::Closed),
                 Message::Binary(_) => Err(Ended::Broken("frames are text".into())),
-                Message::Ping(_) | Message::Pong(_) | Message::Frame(_) => continue,
+                Message::Ping(_) => {
+                    // Or a peer that never reads could pile up its pongs here.
+                    self.unflushed = true;
+                    ready!(self.poll_flush(cx))?;
+                    continue;
+                }
+                Message::Pong(_) | Message::Frame(_) => continue,
             });
         }
     }
