@@ -116,7 +116,8 @@ def test_a_page_that_has_lost_its_controller_shows_no_old_state(page, worker, ca
     expect(page.locator("#tree")).to_be_visible()
 
 
-def test_it_works_on_a_phone_and_by_keyboard(page, operator, worker):
+def test_it_works_on_a_phone_and_by_keyboard(page, operator, worker, guard):
+    # The guard stays on the roster after the stop, and so keeps its scope in the tree.
     effects = worker("w" * 150, "prod/" + "a" * 150)
     page.set_viewport_size({"width": 360, "height": 700})
     sign_in(page)
