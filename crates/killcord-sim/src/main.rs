@@ -119,6 +119,11 @@ mod tests {
     }
 
     #[test]
+    fn a_first_lease_that_comes_too_late_to_use_holds_no_work() {
+        storm::run(69102, None).unwrap();
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         let [first, second] = [(); 2].map(|()| {
             let mut history = Vec::new();

@@ -79,6 +79,8 @@ struct Storm<'a> {
     /// Tickets, each with when it was queued.
     queue: Vec<(Duration, String, Held)>,
     commands: Vec<Command>,
+    /// Workers that have been able to act. The others are still joining, and have no work to hold.
+    started: BTreeSet<usize>,
     reached: BTreeSet<&'static str>,
     history: Option<&'a mut Vec<String>>,
 }
@@ -106,6 +108,7 @@ pub fn run(seed: u64, history: Option<&mut Vec<String>>) -> Result<BTreeSet<&'st
         wakes: BTreeMap::new(),
         queue: Vec::new(),
         commands: Vec::new(),
+        started: BTreeSet::new(),
         reached: BTreeSet::new(),
         history,
     };
@@ -189,6 +192,7 @@ impl Storm<'_> {
                     self.world.start_controller(index)?;
                 }
             }
+            self.note_if_started(party);
             self.dispatch([party]);
         }
         self.world.now = end;
@@ -246,9 +250,20 @@ impl Storm<'_> {
         reached
     }
 
+    fn note_if_started(&mut self, party: Party) {
+        let Party::Process(index) = party else { return };
+        let process = &self.world.processes[index];
+        if process.machine.lease_end() > Some(process.clock.read(self.world.now)) {
+            self.started.insert(index);
+        }
+    }
+
     /// Called before each of a party's steps, so a lapse is seen before the reply that ends it.
     fn require_not_held(&mut self, party: Party) -> Judged {
         let (Party::Process(index) | Party::Keeper(index)) = party else { return Ok(()) };
+        if !self.started.contains(&index) {
+            return Ok(());
+        }
         let process = &self.world.processes[index];
         let now = process.clock.read(self.world.now);
         let lapsed = process.alive && process.machine.lease_end().is_some_and(|end| end <= now);
