@@ -65,6 +65,7 @@ def test_any_change_fails_and_no_reformatting_does(epoch, verify, command):
     text = killcord_command(command, *flags, "--json")
     signed = json.loads(text)
     verify("\ufeff" + json.dumps(signed, indent=3, sort_keys=True).replace("\n", "\r\n"))
+    verify(json.loads(text, parse_int=float))
     for forged in forgeries(signed):
         verify(forged, status=1)
     # Readers differ on which of two fields with one name counts.

@@ -53,21 +53,22 @@ pub struct Seal {
     pub signature: Signature,
 }
 
-/// Everything but `signature`, with sorted keys, no white space, and `2.0` written as `2`.
-fn statement(mut signed: Value) -> String {
-    fn plain_numbers(value: &mut Value) {
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(plain_numbers),
-            Value::Object(members) => members.values_mut().for_each(plain_numbers),
-            Value::Number(number) if number.is_f64() => {
-                let whole = number
-                    .as_f64()
-                    .filter(|float| float.fract() == 0.0 && (0.0..9e15).contains(float));
-                *number = whole.map_or(number.clone(), |whole| (whole as u64).into());
-            }
-            _ => {}
+/// Writes `2.0` as `2`, since tools that reformat JSON turn either into the other.
+fn plain_numbers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(plain_numbers),
+        Value::Object(members) => members.values_mut().for_each(plain_numbers),
+        Value::Number(number) if number.is_f64() => {
+            let whole =
+                number.as_f64().filter(|float| float.fract() == 0.0 && (0.0..9e15).contains(float));
+            *number = whole.map_or(number.clone(), |whole| (whole as u64).into());
         }
+        _ => {}
     }
+}
+
+/// Everything but `signature`, with sorted keys, no white space, and plain numbers.
+fn statement(mut signed: Value) -> String {
     signed.as_object_mut().map(|members| members.remove("signature"));
     signed.sort_all_objects();
     plain_numbers(&mut signed);
@@ -141,7 +142,10 @@ impl Verified {
 const CHANGED: &str = "it has been changed since it was signed";
 
 pub fn verify(text: &str) -> Result<Verified, String> {
-    let Strict(document) = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| format!("it is not one JSON document ({error}); save `receipt --json`, or `log --json` without --follow"))?;
+    const SAVE: &str = "save `receipt --json`, or `log --json` without --follow";
+    let Strict(mut document) = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("it is not one JSON document ({error}); {SAVE}"))?;
+    plain_numbers(&mut document);
     let format = document.get("killcord_receipt").or(document.pointer("/seals/0/killcord_log"));
     match format.and_then(Value::as_u64) {
         None => return Err("it is neither a receipt nor a signed log".into()),
