@@ -19,6 +19,10 @@ pub(crate) fn beneath<'a, V>(
     map.range::<str, _>(bounds).filter(|(key, _)| !key.is_root()).map(|(_, value)| value)
 }
 
+pub(crate) fn covers_any<V>(scope: &Scope, map: &BTreeMap<Scope, V>) -> bool {
+    !map.is_empty() && (map.contains_key(scope) || beneath(map, scope).next().is_some())
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ScopeIndex<T>(BTreeMap<Scope, BTreeSet<T>>);
 
@@ -33,8 +37,11 @@ impl<T: Ord> ScopeIndex<T> {
         self.0.entry(scope.clone()).or_default().insert(item);
     }
 
+    /// Leaves no empty set behind, so that what comes and goes does not grow the map.
     pub(crate) fn remove(&mut self, scope: &Scope, item: &T) {
-        remove_from_set(&mut self.0, scope, item);
+        if self.0.get_mut(scope).is_some_and(|set| set.remove(item) && set.is_empty()) {
+            self.0.remove(scope);
+        }
     }
 
     /// The sets filed at, above or beneath `scope`.
@@ -55,16 +62,5 @@ impl<T: Ord> ScopeIndex<T> {
 
     pub(crate) fn scopes(&self) -> impl Iterator<Item = &Scope> {
         self.0.keys()
-    }
-}
-
-/// Leaves no empty set behind, so that what comes and goes does not grow the map.
-pub(crate) fn remove_from_set<K: Ord, T: Ord>(
-    map: &mut BTreeMap<K, BTreeSet<T>>,
-    key: &K,
-    item: &T,
-) {
-    if map.get_mut(key).is_some_and(|set| set.remove(item) && set.is_empty()) {
-        map.remove(key);
     }
 }

@@ -137,10 +137,11 @@ impl Entry {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roster {
-    entries: BTreeMap<Serial, Entry>,
+    entries: BTreeMap<Serial, Arc<Entry>>,
     /// Read for every frame, at random, and never in order.
-    by_id: HashMap<WorkerId, Serial>,
+    by_id: HashMap<WorkerId, Arc<Entry>>,
     by_scope: ScopeIndex<Serial>,
+    lost: BTreeSet<Serial>,
     by_tree_secret: BTreeMap<Digest, Serial>,
     per_token: BTreeMap<Epoch, usize>,
 }
@@ -155,7 +156,9 @@ impl Hash for Roster {
 impl Roster {
     pub(crate) fn put(&mut self, entry: Entry) {
         self.remove(entry.serial);
-        self.by_id.insert(entry.id, entry.serial);
+        let entry = Arc::new(entry);
+        self.by_id.insert(entry.id, entry.clone());
+        self.lost.extend((entry.presence == Presence::Lost).then_some(entry.serial));
         if !entry.spared {
             entry.spec.interests().for_each(|scope| self.by_scope.insert(scope, entry.serial));
             self.by_tree_secret.extend(entry.spec.tree_secret_hash.map(|h| (h, entry.serial)));
@@ -168,6 +171,7 @@ impl Roster {
     pub(crate) fn remove(&mut self, serial: Serial) {
         let Some(entry) = self.entries.remove(&serial) else { return };
         self.by_id.remove(&entry.id);
+        self.lost.remove(&serial);
         entry.spec.interests().for_each(|scope| self.by_scope.remove(scope, &serial));
         if let Some(hash) = entry.spec.tree_secret_hash
             && self.by_tree_secret.get(&hash) == Some(&serial)
@@ -179,11 +183,11 @@ impl Roster {
     }
 
     pub fn get(&self, serial: Serial) -> Option<&Entry> {
-        self.entries.get(&serial)
+        self.entries.get(&serial).map(Arc::as_ref)
     }
 
     pub fn with_id(&self, id: WorkerId) -> Option<&Entry> {
-        self.get(*self.by_id.get(&id)?)
+        self.by_id.get(&id).map(Arc::as_ref)
     }
 
     pub fn supervisor_with(&self, tree_secret_hash: Digest) -> Option<&Entry> {
@@ -192,12 +196,21 @@ impl Roster {
 
     /// Oldest first, the spared included.
     pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> {
-        self.entries.values()
+        self.entries.values().map(Arc::as_ref)
     }
 
     /// The entries that a stop on `scope` would have to hear from.
     pub fn concerned_by(&self, scope: &Scope) -> BTreeSet<Serial> {
-        self.by_scope.overlapping(scope).flatten().copied().collect()
+        self.overlapping(scope).collect()
+    }
+
+    /// The same in no order, and with a repeat for each further scope or root that is concerned.
+    pub(crate) fn overlapping<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = Serial> {
+        self.by_scope.overlapping(scope).flatten().copied()
+    }
+
+    pub(crate) fn lost(&self) -> &BTreeSet<Serial> {
+        &self.lost
     }
 
     pub(crate) fn known_scopes(&self) -> impl Iterator<Item = &Scope> {

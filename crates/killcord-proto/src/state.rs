@@ -7,7 +7,6 @@ use crate::access::{Caller, Tokens};
 use crate::api::{Code, Problem};
 use crate::head::Head;
 use crate::ids::{Digest, Epoch, LedgerId, Revision, Serial, WorkerId};
-use crate::index::remove_from_set;
 use crate::ledger::Ledger;
 use crate::roster::Roster;
 use crate::scope::Scope;
@@ -42,7 +41,7 @@ pub struct State {
     pub goodbyes: BTreeSet<WorkerId>,
     tallies: BTreeMap<Epoch, Arc<Tally>>,
     /// For each worker, the open verdicts in which it has not yet stopped.
-    owed: BTreeMap<Serial, BTreeSet<Epoch>>,
+    owed: BTreeSet<(Serial, Epoch)>,
 }
 
 impl State {
@@ -63,7 +62,7 @@ impl State {
             roster: Roster::default(),
             goodbyes: BTreeSet::new(),
             tallies: BTreeMap::new(),
-            owed: BTreeMap::new(),
+            owed: BTreeSet::new(),
         };
         for row in rows {
             if let Row::Record(record) = &row
@@ -86,9 +85,8 @@ impl State {
         }
         let holds = self.ledger.records().iter().filter(|record| record.hold().is_some());
         let unjudged = holds.map(|record| record.epoch).filter(|e| !self.tallies.contains_key(e));
-        let strangers = self.owed.iter().filter(|(serial, _)| self.roster.get(**serial).is_none());
-        let broken =
-            unjudged.chain(strangers.flat_map(|(_, epochs)| epochs.first().copied())).next();
+        let strangers = self.owed.iter().filter(|(serial, _)| self.roster.get(*serial).is_none());
+        let broken = unjudged.chain(strangers.map(|(_, epoch)| *epoch)).next();
         broken.map_or(Ok(()), |epoch| Err(Damage::BrokenVerdict(epoch)))
     }
 
@@ -142,15 +140,11 @@ impl State {
             Some(old) => {
                 let done = |serial| tally.ended || tally.standing(serial) == Standing::Stopped;
                 for (serial, _) in old.unconfirmed().filter(|(serial, _)| done(*serial)) {
-                    remove_from_set(&mut self.owed, &serial, &tally.epoch);
+                    self.owed.remove(&(serial, tally.epoch));
                 }
             }
             None if tally.ended => {}
-            None => {
-                for (serial, _) in tally.unconfirmed() {
-                    self.owed.entry(serial).or_default().insert(tally.epoch);
-                }
-            }
+            None => self.owed.extend(tally.unconfirmed().map(|(serial, _)| (serial, tally.epoch))),
         }
     }
 
@@ -188,7 +182,9 @@ impl State {
 
     /// The open verdicts that have yet to count this worker as stopped, oldest first.
     pub fn owed_by(&self, serial: Serial) -> impl Iterator<Item = Epoch> {
-        self.owed.get(&serial).into_iter().flatten().copied()
+        self.owed
+            .range((serial, Epoch(0))..)
+            .map_while(move |&(of, epoch)| (of == serial).then_some(epoch))
     }
 
     /// Who holds the secret with this hash.

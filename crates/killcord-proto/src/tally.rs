@@ -165,20 +165,38 @@ impl Tally {
 
     /// Adds to this stored tally whatever more `heard` proves.
     pub(crate) fn raised_by(&self, heard: &Self) -> Self {
-        let mut raised = self.clone();
-        if !self.ended {
-            self.unconfirmed().for_each(|(serial, _)| raised.raise(serial, heard.standing(serial)));
-            raised.matched |= heard.matched;
-            if raised.unconfirmed().count() < self.unconfirmed().count() {
-                raised.answered_us = raised.answered_us.max(heard.answered_us);
-            }
-            for (&serial, note) in &heard.notes {
-                if raised.takes_note(serial, note) {
-                    raised.notes.insert(serial, note.clone());
-                }
+        if self.ended {
+            return self.clone();
+        }
+        // Goes by whom `heard` still names, and that is nobody when an operator is waiting on this.
+        let left = |standing| {
+            let weaker = heard.unconfirmed().filter(|(_, said)| *said <= standing);
+            let at = weaker.filter(|&(serial, said)| said.max(self.standing(serial)) == standing);
+            at.map(|(serial, _)| serial).collect()
+        };
+        let mut raised = Self {
+            matched: self.matched || heard.matched,
+            waiting: left(Standing::Waiting),
+            lapsed: left(Standing::Lapsed),
+            draining: left(Standing::Draining),
+            notes: BTreeMap::new(),
+            forgotten: self.forgotten.clone(),
+            last_names: self.last_names.clone(),
+            ..*self
+        };
+        if raised.unconfirmed_count() < self.unconfirmed_count() {
+            raised.answered_us = raised.answered_us.max(heard.answered_us);
+        }
+        for (&serial, note) in self.notes.iter().chain(&heard.notes) {
+            if raised.takes_note(serial, note) {
+                raised.notes.insert(serial, note.clone());
             }
         }
         raised
+    }
+
+    fn unconfirmed_count(&self) -> usize {
+        self.sets().map(|(set, _)| set.len()).sum()
     }
 
     /// Notes how long each proof took, the first time that it holds.
@@ -241,5 +259,37 @@ mod pairs {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Map, D::Error> {
         Ok(Vec::<(Serial, String)>::deserialize(from)?.into_iter().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merging_gives_each_worker_the_higher_of_its_two_standings() {
+        use Standing::{Draining, Lapsed, Stopped, Waiting};
+        let all = [Waiting, Lapsed, Draining, Stopped];
+        let pairs: Vec<_> = all.into_iter().flat_map(|a| all.map(|b| (a, b))).collect();
+        let serials = || (0..pairs.len() as u64).map(Serial);
+        let notes = |note: &str| serials().map(|serial| (serial, note.to_owned())).collect();
+        let fresh = Tally { waiting: serials().collect(), ..Tally::default() };
+        let mut stored = Tally { notes: notes("old"), answered_us: Some(1), ..fresh.clone() };
+        let mut heard = Tally { notes: notes("new"), answered_us: Some(2), ..fresh };
+        for (serial, &(was, said)) in serials().zip(&pairs) {
+            stored.raise(serial, was);
+            heard.raise(serial, said);
+        }
+
+        let raised = stored.raised_by(&heard);
+        for (serial, &(was, said)) in serials().zip(&pairs) {
+            assert_eq!(raised.standing(serial), was.max(said));
+            let note = raised.notes.get(&serial).map(String::as_str);
+            assert_eq!(note, (was.max(said) != Stopped).then_some("new"));
+        }
+        assert_eq!((raised.unconfirmed_count(), raised.answered_us), (9, Some(2)));
+        assert_eq!(raised.raised_by(&heard), raised);
+        let ended = Tally { ended: true, ..stored };
+        assert_eq!(ended.raised_by(&heard), ended);
     }
 }

@@ -7,6 +7,8 @@ mod event;
 mod model;
 mod oracle;
 mod process;
+#[cfg(test)]
+mod promptness;
 mod store;
 mod storm;
 mod world;

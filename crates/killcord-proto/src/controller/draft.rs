@@ -7,7 +7,7 @@ use crate::head::Tip;
 use crate::ids::{Epoch, Serial, WorkerId};
 use crate::ledger::{Author, Event, Record};
 use crate::limits;
-use crate::roster::{Entry, Presence};
+use crate::roster::Entry;
 use crate::state::State;
 use crate::store::{Change, Counters, Key, Row};
 use crate::tally::{Standing, Tally};
@@ -72,11 +72,9 @@ impl<'a> Draft<'a> {
     /// Starts the verdict of a record in this draft. A worker that joins in this write or later is not
     /// among the `concerned`: its first view holds the record.
     pub fn await_answers(&mut self, epoch: Epoch, concerned: BTreeSet<Serial>, matched: bool) {
-        let is_lost = |serial: &Serial| {
-            self.state.roster.get(*serial).is_some_and(|entry| entry.presence == Presence::Lost)
-        };
-        let count = concerned.len();
-        let (lapsed, waiting) = concerned.into_iter().partition(is_lost);
+        let (count, mut waiting) = (concerned.len(), concerned);
+        let lapsed: BTreeSet<_> = waiting.intersection(self.state.roster.lost()).copied().collect();
+        lapsed.iter().for_each(|serial| _ = waiting.remove(serial));
         self.tallies.insert(
             epoch,
             Tally { epoch, concerned: count, matched, waiting, lapsed, ..Tally::default() },

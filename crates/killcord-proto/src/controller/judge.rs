@@ -15,8 +15,10 @@ use crate::tally::{Standing, Tally};
 use crate::time::{BootTime, micros, wait_out};
 use crate::wire::{Answer, Frozen};
 
-/// Answers that do not yet change what is proved gather for this long, and then share one write.
-const GATHER: Duration = Duration::from_millis(50);
+/// Answers that do not yet change what is proved share one write, once none has come for this long.
+/// A write in mid-flood would only slow the rest.
+const LULL: Duration = Duration::from_millis(50);
+const LONGEST_GATHER: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Clock {
@@ -24,6 +26,8 @@ struct Clock {
     learned: BootTime,
     /// How old the stop was by then. Only for the times that a verdict shows.
     age: Duration,
+    /// About how many workers were pushed it from here and have yet to answer. It only times writes.
+    expected: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -32,17 +36,29 @@ pub(super) struct Judge {
     lapses_due: BTreeSet<(BootTime, Epoch)>,
     /// Tallies that prove more than the stored ones.
     heard: BTreeMap<Epoch, Tally>,
-    write_at: BootTime,
+    write_by: BootTime,
+    /// Moves on with each answer.
+    lull_at: BootTime,
 }
 
 impl Judge {
     pub fn new() -> Self {
         let (clocks, lapses_due, heard) = Default::default();
-        Self { clocks, lapses_due, heard, write_at: BootTime::NEVER }
+        Self { clocks, lapses_due, heard, write_by: BootTime::NEVER, lull_at: BootTime::NEVER }
     }
 
     pub fn write_at(&self) -> BootTime {
-        self.write_at
+        self.write_by.min(self.lull_at)
+    }
+
+    /// An operator is waiting for the moment when more is proved, so that is written at once.
+    fn schedule(&mut self, urgent: bool, now: BootTime) {
+        self.write_by = self.write_by.min(if urgent { now } else { now + LONGEST_GATHER });
+        self.lull_at = now + LULL;
+    }
+
+    fn nothing_to_write(&mut self) {
+        (self.write_by, self.lull_at) = (BootTime::NEVER, BootTime::NEVER);
     }
 
     fn age(&self, epoch: Epoch, now: BootTime) -> Option<Duration> {
@@ -64,18 +80,18 @@ impl Judge {
         if !tally.is_open() {
             self.clocks.remove(&epoch);
         } else if let btree_map::Entry::Vacant(clock) = self.clocks.entry(epoch) {
-            clock.insert(Clock { learned: now, age });
+            clock.insert(Clock { learned: now, age, expected: 0 });
             self.lapses_due.insert((now + wait_out(limits::SHORTEST_LEASE), epoch));
         }
         if let Some(heard) = self.heard.remove(&epoch) {
             let raised = tally.raised_by(&heard);
             if raised != *tally {
-                self.write_at = self.write_at.min(urgency(&raised, tally, now));
+                self.schedule(proves_more(&raised, tally), now);
                 self.heard.insert(epoch, raised);
             }
         }
         if self.heard.is_empty() {
-            self.write_at = BootTime::NEVER;
+            self.nothing_to_write();
         }
     }
 
@@ -95,17 +111,35 @@ impl Judge {
         let stored = state.tally(epoch).expect("an open verdict has a tally");
         let heard = self.heard.entry(epoch).or_insert_with(|| (**stored).clone());
         change(heard);
-        self.write_at = self.write_at.min(urgency(heard, stored, now));
+        let urgent = proves_more(heard, stored);
+        self.schedule(urgent, now);
     }
 
     fn raise(&mut self, state: &State, epoch: Epoch, serial: Serial, to: Standing, now: BootTime) {
-        if self.best(state, epoch).standing(serial) < to {
+        let from = self.best(state, epoch).standing(serial);
+        if from < to {
+            if from == Standing::Waiting {
+                self.expect_one_fewer(epoch, now);
+            }
             let answered = self.age(epoch, now).filter(|_| to == Standing::Stopped).map(micros);
             self.amend(state, epoch, now, |tally| {
                 tally.raise(serial, to);
                 tally.answered_us = tally.answered_us.max(answered);
             });
         }
+    }
+
+    pub fn expect_answer(&mut self, epoch: Epoch) {
+        self.clocks.entry(epoch).and_modify(|clock| clock.expected += 1);
+    }
+
+    /// Where several controllers share the fleet, none hears enough to prove more on its own. So
+    /// each writes as soon as its own workers have answered.
+    fn expect_one_fewer(&mut self, epoch: Epoch, now: BootTime) {
+        let Some(Clock { expected, .. }) = self.clocks.get_mut(&epoch) else { return };
+        let was_last = *expected == 1;
+        *expected = expected.saturating_sub(1);
+        self.schedule(was_last, now);
     }
 
     pub fn answered(&mut self, state: &State, entry: &Entry, answer: &Answer, now: BootTime) {
@@ -182,7 +216,7 @@ impl Judge {
 
     /// Adds what has been heard to the draft, if any of it is due.
     pub fn draft(&mut self, draft: &mut Draft) {
-        if draft.now.boot < self.write_at {
+        if draft.now.boot < self.write_at() {
             return;
         }
         for (&epoch, heard) in self.heard.iter().take(limits::ROSTER_CHANGES_PER_WRITE) {
@@ -190,7 +224,7 @@ impl Judge {
             *tally = tally.raised_by(heard);
         }
         if self.heard.len() <= limits::ROSTER_CHANGES_PER_WRITE {
-            self.write_at = BootTime::NEVER;
+            self.nothing_to_write();
         }
     }
 
@@ -204,13 +238,11 @@ impl Judge {
     /// The last draft may not have been stored.
     pub fn write_again(&mut self) {
         if !self.heard.is_empty() {
-            self.write_at = BootTime::default();
+            self.write_by = BootTime::default();
         }
     }
 }
 
-/// An operator is waiting for the moment when more is proved, so that is written at once.
-fn urgency(heard: &Tally, stored: &Tally, now: BootTime) -> BootTime {
-    let proves_more = heard.proof() > stored.proof() || heard.is_settled() != stored.is_settled();
-    if proves_more { now } else { now + GATHER }
+fn proves_more(heard: &Tally, stored: &Tally) -> bool {
+    heard.proof() > stored.proof() || heard.is_settled() != stored.is_settled()
 }

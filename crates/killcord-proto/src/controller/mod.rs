@@ -11,6 +11,7 @@ mod commands;
 mod draft;
 mod judge;
 mod nearest;
+mod pushes;
 mod queries;
 mod rotation;
 mod sessions;
@@ -98,6 +99,8 @@ pub struct Controller {
     overlaps: Overlaps,
     sessions: BTreeMap<ConnectionId, Session>,
     followers: BTreeMap<Serial, ConnectionId>,
+    /// Those whom a committed record concerns, and who may not have been sent it.
+    untold: VecDeque<Serial>,
     silence_at: BootTime,
     /// Renewals and goodbyes that wait for a write.
     errands: VecDeque<Errand>,
@@ -132,6 +135,7 @@ impl Controller {
             attendance,
             sessions: BTreeMap::new(),
             followers: BTreeMap::new(),
+            untold: VecDeque::new(),
             silence_at: BootTime::NEVER,
             errands: VecDeque::new(),
             unsaved_halt: None,
@@ -256,7 +260,7 @@ impl Controller {
                 Change::Put(_) | Change::Delete(_) => {}
             }
         }
-        self.push(&records);
+        self.announce(&records);
         self.outputs.extend(records.into_iter().cloned().map(Output::Appended));
         for change in &write.changes {
             match change {
@@ -284,7 +288,10 @@ impl Controller {
     }
 
     pub fn poll(&mut self, now: Now) -> Option<Output> {
-        if self.outputs.is_empty() && now.boot >= self.wake_at() {
+        if let Some(output) = self.next_push().or_else(|| self.outputs.pop_front()) {
+            return Some(output);
+        }
+        if now.boot >= self.wake_at() {
             self.close_silent_connections(now.boot);
             for serial in self.judge.lapse_overdue(&self.state, now.boot) {
                 self.state

@@ -1,7 +1,5 @@
-//! The workers' connections: what arrives on them, the replies, and the pushes.
+//! The workers' connections: what arrives on them, and the replies.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::admission::{self, Admission, Parting};
@@ -10,7 +8,6 @@ use super::{Controller, Output, Waiter};
 use crate::api::{Code, Problem};
 use crate::head::Head;
 use crate::ids::{Digest, Epoch, Serial, WorkerId};
-use crate::ledger::Record;
 use crate::limits;
 use crate::roster::Spec;
 use crate::store::{Change, Row};
@@ -31,17 +28,17 @@ pub(super) struct Session {
     credential: Digest,
     silent_at: BootTime,
     queued: usize,
-    following: Option<Following>,
+    pub following: Option<Following>,
 }
 
 /// Whose stops a connection is pushed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Following {
+pub(super) struct Following {
     serial: Serial,
-    id: WorkerId,
+    pub id: WorkerId,
     lease: Duration,
     number: u64,
-    sent_through: Epoch,
+    pub sent_through: Epoch,
 }
 
 /// Something that a worker is waiting for.
@@ -252,26 +249,6 @@ impl Controller {
         *self
             .signed
             .get_or_insert_with(|| Head::sign(&state.identity.secret_key, state.ledger_id(), tip))
-    }
-
-    /// Tells the connected workers that these committed records concern.
-    pub(super) fn push(&mut self, records: &[&Arc<Record>]) {
-        let scopes = records.iter().flat_map(|record| self.state.ledger.scopes_of(record));
-        let concerned: BTreeSet<_> =
-            scopes.flat_map(|scope| self.state.roster.concerned_by(scope)).collect();
-        for serial in concerned {
-            let Some(&connection) = self.followers.get(&serial) else { continue };
-            let following = self.sessions[&connection].following.expect("a follower follows");
-            let spec = self.state.roster.get(serial).expect("the index is current").spec.clone();
-            let update = self.update(&spec, following.sent_through);
-            // Only gateways hear of agents' tokens.
-            if update.records.is_empty() {
-                continue;
-            }
-            let session = self.sessions.get_mut(&connection).expect("a follower is connected");
-            session.following = Some(Following { sent_through: update.through, ..following });
-            self.send(connection, ToWorker::Push { entry: following.id, update });
-        }
     }
 
     pub(super) fn close_silent_connections(&mut self, now: BootTime) {

@@ -466,9 +466,7 @@ impl Worker {
                 Notice::Hold(hold) => {
                     self.actions.cover(hold, known.view.ledger());
                     self.answer_due = true;
-                    let live = self.live_scopes.contains_key(&hold.scope)
-                        || index::beneath(&self.live_scopes, &hold.scope).next().is_some();
-                    if live {
+                    if index::covers_any(&hold.scope, &self.live_scopes) {
                         self.matched.push_front(hold.epoch);
                         self.matched.truncate(REMEMBERED_MATCHES);
                     }
