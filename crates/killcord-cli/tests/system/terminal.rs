@@ -208,8 +208,9 @@ fn stop_shows_answers_arriving_and_resume_asks_first() {
 fn a_tree_that_was_suspended_when_a_stop_came_does_not_run_on_fg() {
     let lab = Lab::new();
     let (screen, effects) = (Screen::open(&lab), lab.effects("a"));
+    // Not dash, which never stops if Ctrl-Z catches it in `vfork`.
     screen.enter(&format!(
-        "killcord run --scope prod/a --lease 30s --grace 5s -- sh -c 'trap \"{}\" TERM; {}'",
+        "killcord run --scope prod/a --lease 30s --grace 5s -- bash -c 'trap \"{}\" TERM; {}'",
         effects.once(),
         effects.busy()
     ));
