@@ -1,7 +1,7 @@
 //! Carries one worker's messages and keeps its time. The machine decides everything.
 
 use std::future::{Future, poll_fn};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -64,8 +64,10 @@ impl Driver {
     }
 
     pub async fn run(mut self) {
+        let shared = self.shared.clone();
+        let mut has_work = pin!(shared.driver_has_work.notified());
         let mut stop_trying_at = BootTime::NEVER;
-        let mut timer = Box::pin(sleep(Duration::ZERO));
+        let mut timer = pin!(sleep(Duration::ZERO));
         let mut timer_set_for = BootTime::default();
         loop {
             let mut now;
@@ -79,7 +81,7 @@ impl Driver {
                     Err(settled) => break settled,
                 }
             };
-            self.shared.progressed.notify(usize::MAX);
+            self.shared.progressed.fire();
             if left {
                 return self.introduction.withdraw().await;
             } else if now >= stop_trying_at {
@@ -95,7 +97,7 @@ impl Driver {
             tokio::select! {
                 biased;
                 happened = poll_fn(|cx| self.link.poll(cx)) => self.report(happened),
-                () = self.shared.driver_has_work.notified() => {}
+                () = &mut has_work => has_work.set(shared.driver_has_work.notified()),
                 () = &mut timer => {}
             }
         }

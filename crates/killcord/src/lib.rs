@@ -32,6 +32,7 @@ mod guard;
 pub mod internal;
 mod runtime;
 mod shared;
+mod signal;
 
 pub use killcord_proto::ids::Epoch;
 pub use killcord_proto::refusal::Refusal;

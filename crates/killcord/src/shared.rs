@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use event_listener::Event;
 use killcord_proto::refusal::Refusal;
 use killcord_proto::time::BootTime;
 use killcord_proto::worker::Worker;
@@ -13,6 +12,7 @@ use tokio::sync::Notify;
 
 use crate::internal::linux;
 use crate::runtime::{self, Background};
+use crate::signal::Signal;
 
 /// How long dropping the last handle waits for the goodbye, in case the process is about to exit.
 const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
@@ -31,9 +31,9 @@ pub(crate) struct Shared {
     /// Why the last connection failed.
     pub link_failure: Mutex<Option<String>>,
     /// Fires when a record has been applied or the guard closes.
-    pub view_changed: Event,
+    pub view_changed: Signal,
     /// Fires after those, and after every reply.
-    pub progressed: Event,
+    pub progressed: Signal,
     pub driver_has_work: Notify,
     pub background: Background,
 }
@@ -45,8 +45,8 @@ impl Shared {
             published: Published { lease_end, generation, forks: linux::forks() },
             worker: Mutex::new(worker),
             link_failure: Mutex::new(None),
-            view_changed: Event::new(),
-            progressed: Event::new(),
+            view_changed: Signal::default(),
+            progressed: Signal::default(),
             driver_has_work: Notify::new(),
             background,
         }
@@ -87,17 +87,17 @@ impl Shared {
             self.published.lease_end.store(lease_end.map_or(0, BootTime::nanos), Ordering::Release);
             drop(worker);
             if generation != before.0 {
-                self.view_changed.notify(usize::MAX);
+                self.view_changed.fire();
             }
-            self.progressed.notify(usize::MAX);
+            self.progressed.fire();
         }
         result
     }
 
-    /// Asks `ready` now, and again each time that `event` fires, until it gives something.
+    /// Asks `ready` now, and again each time that `signal` fires, until it gives something.
     pub async fn until<T>(
         &self,
-        event: &Event,
+        signal: &Signal,
         mut ready: impl FnMut(&mut Worker) -> Option<T>,
     ) -> Result<T, Refusal> {
         // The first look comes before listening, which takes a lock that a fork may have caught.
@@ -108,7 +108,7 @@ impl Shared {
             }
             match listener.take() {
                 Some(listener) => listener.await,
-                None => listener = Some(event.listen()),
+                None => listener = Some(signal.listen()),
             }
         }
     }
