@@ -14,13 +14,15 @@ use killcord_proto::store::Written;
 use killcord_proto::time::{BootTime, Now, brief};
 use killcord_proto::wire::{ToController, ToWorker};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
-use crate::lines::{Line, Outbox};
+use crate::lines::Line;
 use crate::linux;
 use crate::metrics::Metrics;
 use crate::store::{Followed, Store};
+use crate::stream_threads::StreamThreads;
 
 /// Longer than etcd takes to elect a leader, and shorter than a client's patience.
 const STORE_PATIENCE: Duration = Duration::from_millis(3500);
@@ -29,7 +31,9 @@ type Reply = Result<Outcome, Problem>;
 
 pub(crate) struct Engine {
     running: Mutex<Running>,
-    outbox: Outbox,
+    pub stream_threads: StreamThreads,
+    /// Where requests are served, and the store does its work.
+    runtime: Handle,
     store: Arc<dyn Store>,
     pub metrics: Metrics,
     timer_moved: Notify,
@@ -60,7 +64,8 @@ impl Engine {
         Arc::new(Self {
             running: Mutex::new(running),
             store,
-            outbox: Outbox::start(),
+            stream_threads: StreamThreads::start(),
+            runtime: Handle::current(),
             metrics: Metrics::new(),
             timer_moved: Notify::new(),
             appended: watch::Sender::new(()),
@@ -74,7 +79,7 @@ impl Engine {
         let now = linux::now();
         let result = act(&mut running, now);
         while let Some(output) = running.controller.poll(now) {
-            self.carry_out(&mut running, output);
+            self.carry_out(&mut running, output, now);
         }
         if running.controller.wake_at() < running.timer_at {
             running.timer_at = running.controller.wake_at();
@@ -87,7 +92,7 @@ impl Engine {
         self.drive(|running, now| event(&mut running.controller, now));
     }
 
-    fn carry_out(self: &Arc<Self>, running: &mut Running, output: Output) {
+    fn carry_out(self: &Arc<Self>, running: &mut Running, output: Output, now: Now) {
         match output {
             Output::Send(connection, message) => {
                 if let ToWorker::Refused { error, .. } = &message
@@ -99,29 +104,32 @@ impl Engine {
                         "{error}"
                     );
                 }
-                let line = running.connections.get(&connection).cloned();
-                if line.is_some_and(|line| !self.outbox.send(line, message)) {
+                let line = running.connections.get(&connection);
+                if line.is_some_and(|line| !line.send(message)) {
                     running.connections.remove(&connection);
                     running.controller.disconnected(connection);
                 }
             }
             Output::Close(connection) => {
-                _ = running.connections.remove(&connection).map(|line| self.outbox.close(line))
+                _ = running.connections.remove(&connection).map(Line::close)
             }
             Output::Write(write) => {
                 let (engine, count) =
                     (self.clone(), self.metrics.of_write(running.controller.state(), &write));
-                tokio::spawn(async move {
-                    let written = engine.store.write(write).await;
+                self.runtime.spawn_blocking(move || {
+                    let written = engine.runtime.block_on(engine.store.write(write));
                     if written == Written::Committed {
                         count(&engine.metrics);
                     }
                     engine.tell(|controller, now| controller.written(written, now));
                 });
             }
+            Output::Barrier(barrier) if let Some(seen) = self.store.barrier_at_once() => {
+                running.controller.barrier_ended(barrier, Ok(seen), now)
+            }
             Output::Barrier(barrier) => {
                 let engine = self.clone();
-                tokio::spawn(async move {
+                self.runtime.spawn(async move {
                     let seen = timeout(STORE_PATIENCE, engine.store.barrier()).await;
                     let seen = seen
                         .unwrap_or_else(|_| Err(format!("no answer in {}", brief(STORE_PATIENCE))));

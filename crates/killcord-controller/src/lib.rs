@@ -9,6 +9,7 @@ mod lines;
 mod linux;
 mod metrics;
 pub mod store;
+mod stream_threads;
 mod tls;
 
 use std::sync::Arc;

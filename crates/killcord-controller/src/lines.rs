@@ -1,4 +1,4 @@
-//! The workers' open streams, and the one task that writes to them all, in the machine's order.
+//! The workers' open streams, and each thread's one task that writes to them, in the machine's order.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use killcord::internal::socket::{Ended, Socket};
 use killcord_proto::wire::{Encoder, ToController, ToWorker};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Sleep, sleep};
 
@@ -17,11 +18,12 @@ use tokio::time::{Sleep, sleep};
 const MOST_UNSENT: usize = 256;
 /// How long a worker that has stopped reading keeps its connection.
 const SEND_PATIENCE: Duration = Duration::from_secs(5);
-/// A frame with more, such as a first view, is left to its line's own task, so that no stop waits
-/// behind it.
+/// A frame with more, such as a first view, is left to its line's own task, so that it holds up
+/// no push that is already in the outbox.
 const FEW_RECORDS: usize = 8;
 
 pub(crate) struct Line {
+    outbox: Outbox,
     unsent: AtomicUsize,
     state: Mutex<State>,
 }
@@ -37,10 +39,10 @@ struct State {
 }
 
 impl Line {
-    pub fn new(socket: Socket) -> Arc<Self> {
+    pub fn new(socket: Socket, outbox: Outbox) -> Arc<Self> {
         let (backlog, task) = (VecDeque::new(), Waker::noop().clone());
         let state = State { socket, backlog, task, blocked: None, closed: false };
-        Arc::new(Self { unsent: AtomicUsize::new(0), state: Mutex::new(state) })
+        Arc::new(Self { outbox, unsent: AtomicUsize::new(0), state: Mutex::new(state) })
     }
 
     /// For the line's own task. It reads nothing from a worker that is not reading.
@@ -76,7 +78,19 @@ impl Line {
         _ = self.state.lock().socket.send(&mut Context::from_waker(Waker::noop()), frame);
     }
 
-    fn send(&self, message: ToWorker, encoder: &mut Encoder) {
+    /// Returns false, and closes the line, if its worker has left too much unread.
+    pub fn send(self: &Arc<Self>, message: ToWorker) -> bool {
+        let has_room = self.unsent.fetch_add(1, Ordering::Relaxed) < MOST_UNSENT;
+        _ = self.outbox.0.send((self.clone(), has_room.then_some(message)));
+        has_room
+    }
+
+    /// After whatever has been sent.
+    pub fn close(self: Arc<Self>) {
+        _ = self.outbox.0.send((self.clone(), None));
+    }
+
+    fn send_now(&self, message: ToWorker, encoder: &mut Encoder) {
         let State { socket, backlog, task, blocked, .. } = &mut *self.state.lock();
         let large = message.update().is_some_and(|update| update.records.len() > FEW_RECORDS);
         if blocked.is_some() || large || !backlog.is_empty() {
@@ -91,7 +105,7 @@ impl Line {
         }
     }
 
-    fn close(&self) {
+    fn close_now(&self) {
         let mut state = self.state.lock();
         state.closed = true;
         state.task.wake_by_ref();
@@ -101,25 +115,15 @@ impl Line {
 /// A frame, or else the end of the line.
 type Order = (Arc<Line>, Option<ToWorker>);
 
+#[derive(Clone)]
 pub(crate) struct Outbox(mpsc::UnboundedSender<Order>);
 
 impl Outbox {
-    pub fn start() -> Self {
+    pub fn start(runtime: &Handle) -> Self {
         let (sender, orders) = mpsc::unbounded_channel();
         // With a budget, the sockets would seem full after a few writes.
-        tokio::spawn(tokio::task::unconstrained(keep_sending(orders)));
+        runtime.spawn(tokio::task::unconstrained(keep_sending(orders)));
         Self(sender)
-    }
-
-    /// Returns false, and closes the line, if its worker has left too much unread.
-    pub fn send(&self, line: Arc<Line>, message: ToWorker) -> bool {
-        let has_room = line.unsent.fetch_add(1, Ordering::Relaxed) < MOST_UNSENT;
-        _ = self.0.send((line, has_room.then_some(message)));
-        has_room
-    }
-
-    pub fn close(&self, line: Arc<Line>) {
-        _ = self.0.send((line, None));
     }
 }
 
@@ -131,8 +135,8 @@ async fn keep_sending(mut orders: mpsc::UnboundedReceiver<Order>) {
         let rest = std::iter::from_fn(|| orders.try_recv().ok()).take(waiting);
         for (line, message) in std::iter::once(first).chain(rest) {
             match message {
-                Some(message) => line.send(message, &mut encoder),
-                None => line.close(),
+                Some(message) => line.send_now(message, &mut encoder),
+                None => line.close_now(),
             }
         }
         if !orders.is_empty() {

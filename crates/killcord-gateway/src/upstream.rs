@@ -9,8 +9,8 @@ use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use killcord::Refusal;
-use killcord::internal::address::Transport;
 use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -160,7 +160,7 @@ impl Upstream {
         let socket = timeout(CONNECT_PATIENCE, TcpStream::connect((host, port))).await??;
         socket.set_nodelay(true)?;
         valve.connected(socket);
-        let transport: Transport = match tls {
+        let transport: Box<dyn Transport> = match tls {
             Some(tls) => Box::new(tls.connect(host.to_owned().try_into()?, valve.clone()).await?),
             None => Box::new(valve.clone()),
         };
@@ -175,3 +175,6 @@ impl Upstream {
         Ok(Either::Left(sender))
     }
 }
+
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}

@@ -266,3 +266,26 @@ fn stop_all_reaches_a_scope_whatever_its_first_character() {
     assert_eq!(lab.kc("stop --all --json").exits(0).json()["counts"]["stopped"], guards.len());
     assert!(guards.iter().all(|guard| guard.grant().is_err()));
 }
+
+#[test]
+fn a_stop_reaches_the_workers_on_every_thread_of_a_large_machine() {
+    let mut lab = Lab::without_controller();
+    let mut serve = lab.serve();
+    serve.env("TOKIO_WORKER_THREADS", "6");
+    lab.start_controller_by(serve);
+    // Enough for each of the three threads to let frames gather.
+    let joining = (0..660).map(|number| {
+        lab.guard(&format!("prod/{number}")).lease(std::time::Duration::from_secs(30)).connect()
+    });
+    killcord_controller::raise_file_limit();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let guards = runtime.block_on(futures_util::future::try_join_all(joining)).unwrap();
+    let grants: Vec<_> = guards.iter().map(|guard| guard.grant().unwrap()).collect();
+
+    let stop = lab.kc("stop prod --json --timeout 30s").exits(0).json();
+    assert_eq!(stop["counts"]["stopped"], guards.len());
+    let stopped =
+        |grant: &killcord::Grant| matches!(grant.check(), Err(killcord::Refusal::Stopped { .. }));
+    assert!(grants.iter().all(stopped));
+    runtime.block_on(futures_util::future::join_all(guards.iter().map(killcord::Guard::close)));
+}

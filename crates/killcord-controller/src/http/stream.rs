@@ -1,6 +1,7 @@
 //! One worker's WebSocket.
 
 use std::future::poll_fn;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -15,12 +16,14 @@ use killcord_proto::api::Code;
 use killcord_proto::ids::Digest;
 use killcord_proto::limits;
 use killcord_proto::wire::ToWorker;
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 
 use super::extract::{Failure, credential, invalid};
 use crate::engine::Engine;
 use crate::lines::Line;
+use crate::stream_threads;
 
 /// A token that is not known here may be among lost records, and its worker the only one who can
 /// say so. A few such streams are let in, to be judged by the machine.
@@ -40,9 +43,9 @@ pub(super) async fn upgrade(
         .map(|problem| DOUBTFUL_STREAMS.try_acquire().map_err(|_| problem))
         .transpose()?;
     let upgraded = hyper::upgrade::on(&mut request);
-    tokio::spawn(async move {
-        if let Some(line) = open(upgraded).await {
-            converse(line, &engine, credential).await;
+    engine.clone().stream_threads.spawn(|outbox| async move {
+        if let Some(socket) = open(upgraded).await {
+            converse(Line::new(socket, outbox), &engine, credential).await;
         }
         drop(permit);
     });
@@ -50,17 +53,27 @@ pub(super) async fn upgrade(
 }
 
 /// Takes the transport back from hyper, which frees that one's buffers.
-async fn open(upgraded: OnUpgrade) -> Option<Arc<Line>> {
+async fn open(upgraded: OnUpgrade) -> Option<Socket> {
     let parts = upgraded.await.ok()?.downcast::<TokioIo<Transport>>();
     let parts = parts.expect("the listener serves a `Transport`");
-    Some(Line::new(Socket::new(parts.io.into_inner(), parts.read_buf.to_vec(), Role::Server)))
+    let mut transport = parts.io.into_inner();
+    let tcp = transport.tcp();
+    // A socket is watched by the runtime that it was made on, so it is made again on this one.
+    let remade = tcp.as_fd().try_clone_to_owned().and_then(|fd| TcpStream::from_std(fd.into()));
+    *tcp = remade
+        .inspect_err(|error| tracing::warn!(%error, "cannot serve a worker; raise `ulimit -n`"))
+        .ok()?;
+    Some(Socket::new(transport, parts.read_buf.to_vec(), Role::Server))
 }
 
 async fn converse(line: Arc<Line>, engine: &Arc<Engine>, credential: Digest) {
     let connection = engine.connect(credential, line.clone());
     let ended = loop {
         match poll_fn(|cx| line.poll_receive(cx)).await {
-            Ok(message) => engine.receive(connection, message),
+            Ok(message) => {
+                stream_threads::frame_was_read();
+                engine.receive(connection, message);
+            }
             Err(ended) => break ended,
         }
     };

@@ -109,11 +109,7 @@ impl File {
 
 impl Store for Embedded {
     fn write(&self, write: Arc<Write>) -> BoxFuture<'_, Written> {
-        Box::pin(async {
-            let mut file = self.file.clone().lock_owned().await;
-            let written = spawn_blocking(move || file.write(write)).await;
-            written.unwrap_or_else(|error| Written::Unknown(error.to_string()))
-        })
+        Box::pin(async { self.file.lock().await.write(write) })
     }
 
     fn barrier(&self) -> BoxFuture<'_, Result<Revision, String>> {
@@ -125,6 +121,11 @@ impl Store for Embedded {
             let repaired = spawn_blocking(move || file.repair().map(|()| file.revision)).await;
             repaired.map_err(|error| error.to_string())?
         })
+    }
+
+    fn barrier_at_once(&self) -> Option<Revision> {
+        let file = self.file.try_lock().ok()?;
+        file.failure.is_none().then_some(file.revision)
     }
 
     fn follow(&self) -> BoxFuture<'_, Followed> {

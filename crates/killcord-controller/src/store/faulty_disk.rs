@@ -200,6 +200,7 @@ async fn after_a_failed_write_or_fsync_no_lease_is_given_until_that_stop_is_save
             engine.refresh().await.is_ok()
                 && engine.peek(|controller, _| controller.trouble().is_none())
         };
+        assert!(engine.refresh().await.is_err(), "a barrier passed");
         assert!(!gives_leases().await && epoch_of(&engine, &id.to_string()).is_none());
 
         disk.0.lock().fails_after = None;

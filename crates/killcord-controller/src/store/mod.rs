@@ -25,12 +25,18 @@ pub enum Followed {
 }
 
 pub trait Store: Send + Sync {
-    /// Makes the write durable, if the store is at the revision just before it.
+    /// Makes the write durable, if the store is at the revision just before it. It may block the
+    /// thread that polls it, which spares a stop two changes of thread.
     fn write(&self, write: Arc<Write>) -> BoxFuture<'_, Written>;
 
     /// A revision no older than any write that was committed before this call. It fails, with the
     /// cause, unless the store could take a write.
     fn barrier(&self) -> BoxFuture<'_, Result<Revision, String>>;
+
+    /// A whole barrier, if it can succeed without waiting for anything.
+    fn barrier_at_once(&self) -> Option<Revision> {
+        None
+    }
 
     /// The next committed write. Together with those that `write` reported as committed, these
     /// leave no revision out and are in order. It may repeat one.
