@@ -18,6 +18,7 @@ mod supervisor;
 use std::time::Duration;
 
 use anyhow::ensure;
+use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 
 use crate::report::Report;
@@ -53,8 +54,8 @@ struct Options {
     /// How long the soak lasts
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
     soak_for: Duration,
-    /// Measure stops at only these sizes of fleet
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    /// Use these sizes of fleet for `stop`, and the largest of them for `scale`
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = RangedU64ValueParser::<usize>::new().range(50..=20_000))]
     workers: Vec<usize>,
     /// Be the floor's server, for this many listeners
     #[arg(long, hide = true)]
@@ -82,9 +83,10 @@ async fn main() -> anyhow::Result<()> {
     ensure!(!cfg!(debug_assertions), "figures from a debug build mean nothing; use scripts/bench");
     let effort = Effort { quick: options.quick };
     let files = killcord_controller::raise_file_limit();
+    let largest = options.workers.iter().copied().max().unwrap_or(effort.pick(1000, 10_000));
     ensure!(
-        options.quick || files > 11_000,
-        "10,000 workers need more than the {files} files of `ulimit -Hn`"
+        files > largest as u64 + 1000,
+        "{largest} workers need more than the {files} files of `ulimit -Hn`"
     );
 
     let chosen = |suite: &&Suite| match options.suites.is_empty() {
@@ -97,7 +99,7 @@ async fn main() -> anyhow::Result<()> {
             Suite::Check => check::measure(&mut report, effort).await?,
             Suite::Stop => stop::measure(&mut report, effort, &options.workers).await?,
             Suite::Leak => leak::measure(&mut report, effort).await?,
-            Suite::Scale => scale::measure(&mut report, effort).await?,
+            Suite::Scale => scale::measure(&mut report, effort, largest).await?,
             Suite::Ledger => ledger::measure(&mut report, effort).await?,
             Suite::Supervisor => supervisor::measure(&mut report, effort)?,
             Suite::Gateway => gateway::measure(&mut report, effort).await?,

@@ -13,10 +13,9 @@ use crate::serve::Serve;
 
 const FEW: usize = 50;
 
-pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
-    let workers = effort.pick(1000, 10_000);
-    let [mut among_few, mut among_all, mut cores, mut memory, mut back, mut margins] =
-        <[Vec<f64>; 6]>::default();
+pub async fn measure(report: &mut Report, effort: Effort, workers: usize) -> anyhow::Result<()> {
+    let [mut among_few, mut among_all, mut of_all, mut cores, mut memory, mut back, mut margins] =
+        <[Vec<f64>; 7]>::default();
     let mut lapsed = 0;
     for _ in 0..effort.pick(1, 3) {
         let serve = Serve::start(None)?;
@@ -32,7 +31,10 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
             cores.push((serve.process.cpu_seconds()? - used) / began.elapsed().as_secs_f64());
         }
         among_all.extend(stop_one_at_a_time(&serve, effort).await?);
-        serve.resume(&serve.stop_all_of("fleet", workers).await?).await?;
+        let sent = Instant::now();
+        let verdict = serve.stop_all_of("fleet", workers).await?;
+        of_all.push(millis(sent.elapsed()));
+        serve.resume(&verdict).await?;
         memory.push(serve.process.resident_mib()?);
 
         let (leases, killed) = (fleet.watch_leases(), Instant::now());
@@ -59,6 +61,7 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
     report.group(format!("One controller with {workers} workers"));
     let few = report.add(format!("a stop on one worker among {FEW}"), "ms", among_few);
     let all = report.add(format!("a stop on one worker among {workers}"), "ms", among_all);
+    report.add("a stop on all of them", "ms", of_all);
     let cores = report.add("processor at rest", "cores", cores);
     let most_memory =
         report.add("the most resident memory", "MiB", memory.into_iter().reduce(f64::max));
@@ -69,8 +72,10 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
         all / few,
         2.0,
     );
-    report.target(format!("cores at rest with {workers} workers"), cores, 1.0 / 3.0);
-    report.target(format!("MiB with {workers} workers"), most_memory, 100.0);
+    if workers <= 10_000 {
+        report.target(format!("cores at rest with {workers} workers"), cores, 1.0 / 3.0);
+        report.target(format!("MiB with {workers} workers"), most_memory, 100.0);
+    }
     report.target("workers that lapsed in the restarts", lapsed as f64, 0.0);
     Ok(())
 }

@@ -35,6 +35,8 @@ pub fn http() -> Http {
 pub struct Serve {
     pub process: Process,
     pub address: SocketAddr,
+    /// Controllers on the same store, which share the guards. Operators use this one.
+    equals: Vec<Self>,
     command: Command,
     http: Http,
     _folder: TempDir,
@@ -52,7 +54,21 @@ impl Serve {
             None => command.arg("--data").arg(folder.path()),
         };
         let (process, _) = Process::announced(&mut command)?;
-        Ok(Self { process, address, command, http: http(), _folder: folder })
+        Ok(Self { process, address, equals: Vec::new(), command, http: http(), _folder: folder })
+    }
+
+    pub fn one_for_each_member(etcd: &Cluster) -> anyhow::Result<Self> {
+        let first = Self::start(Some(etcd))?;
+        let equals = etcd.members[1..].iter().map(|_| Self::start(Some(etcd)));
+        Ok(Self { equals: equals.collect::<anyhow::Result<_>>()?, ..first })
+    }
+
+    fn controllers(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.equals)
+    }
+
+    pub fn resident_mib(&self) -> anyhow::Result<f64> {
+        self.controllers().map(|serve| serve.process.resident_mib()).sum()
     }
 
     /// With SIGKILL. Returns when it serves again.
@@ -64,7 +80,8 @@ impl Serve {
     }
 
     pub fn guard(&self, scope: &str) -> Builder {
-        Guard::builder(scope).url(&self.address.to_string()).token(TOKEN)
+        let urls: Vec<_> = self.controllers().map(|serve| serve.address.to_string()).collect();
+        Guard::builder(scope).url(&urls.join(",")).token(TOKEN)
     }
 
     /// A command that has this controller's address and token.

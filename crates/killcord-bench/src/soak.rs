@@ -13,6 +13,9 @@ use crate::serve::Serve;
 
 const JOINS_EACH_SECOND: usize = 20;
 const STAY_SECONDS: usize = 10;
+const PARTS: usize = 6;
+/// The most that the ledger accounts for. The `ledger` suite measures it.
+const KIB_FOR_A_RECORD: f64 = 1.5;
 
 pub async fn measure(report: &mut Report, effort: Effort, length: Duration) -> anyhow::Result<()> {
     let (serve, workers) = (Serve::start(None)?, effort.pick(1000, 10_000));
@@ -55,13 +58,17 @@ pub async fn measure(report: &mut Report, effort: Effort, length: Duration) -> a
     ));
     report.add("a stop on one worker", "ms", of_one);
     report.add("a stop on a third of them", "ms", of_zone);
-    for (part, memory) in memory.chunks(seconds.div_ceil(6)).enumerate() {
-        report.add(
-            format!("resident memory in part {} of the run", part + 1),
-            "MiB",
-            memory.iter().copied(),
-        );
-    }
+    let part = seconds.div_ceil(PARTS);
+    let medians: Vec<_> = (memory.chunks(part).zip(1..))
+        .map(|(memory, number)| {
+            let name = format!("resident memory in part {number} of the run");
+            report.add(name, "MiB", memory.iter().copied())
+        })
+        .collect();
+    // The first part is left out, since remembered goodbyes and the store's cache fill up in it.
+    let records = 2 * part * (medians.len() - 2);
+    let growth = (medians[medians.len() - 1] - medians[1]) * 1024.0 / records as f64;
+    report.target("KiB of growth in the soak, for each record", growth, KIB_FOR_A_RECORD);
     report.add("the least lease that any had left", "ms", [millis(leases.least_margin)]);
     report.target("workers that lapsed in the soak", leases.lapsed as f64, 0.0);
     Ok(())

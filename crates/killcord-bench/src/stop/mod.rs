@@ -17,8 +17,8 @@ pub async fn measure(report: &mut Report, effort: Effort, sizes: &[usize]) -> an
     let usual: &[usize] = effort.pick(&[50, 1000], &[50, 1000, 10_000]);
     for &workers in if sizes.is_empty() { usual } else { sizes } {
         let round = Round { workers, stops: effort.pick(10, if workers > 1000 { 10 } else { 40 }) };
-        let [mut floor, mut embedded, mut redis, mut etcd, mut on_three, mut three] =
-            <[Samples; 6]>::default();
+        let [mut floor, mut embedded, mut redis, mut etcd, mut on_three, mut three, mut zones] =
+            <[Samples; 7]>::default();
         for _ in 0..effort.pick(1, 4) {
             round.floor(&mut floor).await?;
             round.killcord(&Serve::start(None)?, &mut embedded).await?;
@@ -27,6 +27,11 @@ pub async fn measure(report: &mut Report, effort: Effort, sizes: &[usize]) -> an
             let cluster = Cluster::start(3).await?;
             round.killcord(&Serve::start(Some(&cluster))?, &mut on_three).await?;
             round.etcd(&cluster, &mut three).await?;
+            if effort.pick(false, true) {
+                drop(cluster);
+                let cluster = Cluster::start(3).await?;
+                round.killcord(&Serve::one_for_each_member(&cluster)?, &mut zones).await?;
+            }
         }
 
         report.group(format!("A stop of {workers} workers"));
@@ -43,6 +48,9 @@ pub async fn measure(report: &mut Report, effort: Effort, sizes: &[usize]) -> an
         let etcd = add("etcd watch, one member", etcd);
         let on_three = add("Killcord, on three members", on_three);
         let three = add("etcd watch, three members", three);
+        if !zones.confirmed.is_empty() {
+            add("Killcord, three controllers", zones);
+        }
 
         let verdict = format!("`stopped` of {workers} workers");
         report.target(

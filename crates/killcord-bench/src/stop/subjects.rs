@@ -74,7 +74,7 @@ impl Round {
             serve.resume(&verdict).await?;
             audience.last_heard().await?;
         }
-        samples.resident_mib.push(serve.process.resident_mib()?);
+        samples.resident_mib.push(serve.resident_mib()?);
         audience.dismiss().await;
         fleet.leave().await;
         Ok(())
