@@ -17,7 +17,7 @@ mod supervisor;
 
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 
@@ -74,6 +74,25 @@ impl Effort {
     }
 }
 
+/// Refuses a fleet whose figures would show this machine's settings, not the controller.
+fn make_room_for(workers: usize) -> anyhow::Result<()> {
+    let files = killcord_controller::raise_file_limit();
+    ensure!(
+        files > workers as u64 + 1000,
+        "{workers} workers need more than the {files} files of `ulimit -Hn`"
+    );
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")?;
+    let (low, high) = range.trim().split_once('\t').context("the range of ports has no tab")?;
+    let ports = high.parse::<usize>()? - low.parse::<usize>()?;
+    // `connect` tries the even ports first, and slows sharply once they are all taken.
+    ensure!(
+        ports >= 2 * workers,
+        "{workers} workers need {} ports, and net.ipv4.ip_local_port_range has {ports}",
+        2 * workers
+    );
+    Ok(())
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
@@ -82,12 +101,8 @@ async fn main() -> anyhow::Result<()> {
     }
     ensure!(!cfg!(debug_assertions), "figures from a debug build mean nothing; use scripts/bench");
     let effort = Effort { quick: options.quick };
-    let files = killcord_controller::raise_file_limit();
     let largest = options.workers.iter().copied().max().unwrap_or(effort.pick(1000, 10_000));
-    ensure!(
-        files > largest as u64 + 1000,
-        "{largest} workers need more than the {files} files of `ulimit -Hn`"
-    );
+    make_room_for(largest)?;
 
     let chosen = |suite: &&Suite| match options.suites.is_empty() {
         true => **suite != Suite::Soak,
