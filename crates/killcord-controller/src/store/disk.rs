@@ -13,8 +13,8 @@ pub(super) type DiskError = Box<dyn Error + Send + Sync>;
 const ROWS: TableDefinition<&str, &[u8]> = TableDefinition::new("rows");
 /// Holds `[format, revision]`.
 const VERSION: &str = "version";
-/// The rows are read once, at the start.
-const CACHE_BYTES: usize = 4 << 20;
+/// The rows are read once, at the start, so this need only hold the pages that writes pass through.
+const CACHE_BYTES: usize = 1 << 20;
 
 pub(super) struct Disk(Database);
 
