@@ -5,7 +5,9 @@ import json
 import sys
 import time
 import timeit
+from urllib.parse import urlsplit
 
+import etcd3gw
 import ldclient
 import redis
 from ldclient.config import Config
@@ -23,10 +25,11 @@ STATEMENTS = {
     "Unleash's engine": "unleash.is_enabled('work', user)",
     "LaunchDarkly's SDK": "launchdarkly.variation('work', context, False)",
     "Redis GET": "store.get('stopped')",
+    "etcd read, through its JSON gateway": "etcd.get('stopped')",
 }
 
 
-def main(turns: int, redis_address: str, unleash_flags: str) -> None:
+def main(turns: int, redis_address: str, etcd_url: str, unleash_flags: str) -> None:
     guard = killcord.connect("prod/billing/agent-7", watch=["jobs"])
     unleash, user = UnleashEngine(), {"userId": "agent-7"}
     unleash.take_state(unleash_flags)
@@ -40,6 +43,9 @@ def main(turns: int, redis_address: str, unleash_flags: str) -> None:
     context = ldclient.Context.create("agent-7")
     assert launchdarkly.variation("work", context, False)
     assert unleash.is_enabled("work", user).is_enabled
+    member = urlsplit(etcd_url)
+    etcd = etcd3gw.client(member.hostname, member.port)
+    assert etcd.get("stopped")
     names = {
         "clock_gettime": time.clock_gettime,
         "nullcontext": contextlib.nullcontext,
@@ -50,6 +56,7 @@ def main(turns: int, redis_address: str, unleash_flags: str) -> None:
         "launchdarkly": launchdarkly,
         "context": context,
         "store": redis.Redis.from_url(f"redis://{redis_address}"),
+        "etcd": etcd,
     }
     timers = {name: timeit.Timer(code, globals=names) for name, code in STATEMENTS.items()}
     samples: dict[str, list[float]] = {name: [] for name in timers}
@@ -61,4 +68,4 @@ def main(turns: int, redis_address: str, unleash_flags: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -132,7 +132,8 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
     let mut python = serve.client(beside_this_executable("../bench/venv/bin/python")?);
     python.env("PYTHONPATH", beside_this_executable("../bench")?);
     let ran = python
-        .args([script, &turns.to_string(), &redis.address.to_string(), &flags.to_string()])
+        .args([script, &turns.to_string(), &redis.address.to_string()])
+        .args([&cluster.urls[0], &flags.to_string()])
         .output()?;
     ensure!(ran.status.success(), "{script} failed: {}", String::from_utf8_lossy(&ran.stderr));
     report.group(format!("A check from Python, with {stops} stops in the ledger"));
