@@ -115,6 +115,13 @@ impl Client {
         Self { preferred: AtomicUsize::new(usize::from(any) % settings.addresses.len()), settings }
     }
 
+    /// One for each controller that the environment names, which asks no other.
+    pub fn for_each_controller() -> Result<Vec<Self>, SettingError> {
+        let only =
+            |address: &Address| Settings::new(Some(&address.to_string()), None).map(Self::new);
+        Settings::new(None, None)?.addresses.iter().map(only).collect()
+    }
+
     pub fn address(&self) -> &Address {
         &self.settings.addresses[self.preferred.load(Ordering::Relaxed)]
     }

@@ -11,16 +11,13 @@ use killcord_net::socket::{Ended, Socket};
 use killcord_proto::wire::{Encoder, ToController, ToWorker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Sleep, sleep};
 
 /// Frames that a worker may leave unread before it is disconnected.
 const MOST_UNSENT: usize = 256;
 /// How long a worker that has stopped reading keeps its connection.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
-/// A frame with more, such as a first view, is left to its line's own task, so that it holds up
-/// no push that is already in the outbox.
-const FEW_RECORDS: usize = 8;
 
 pub(crate) struct WorkerConnection {
     outbox: Outbox,
@@ -31,7 +28,7 @@ pub(crate) struct WorkerConnection {
 struct State {
     socket: Socket,
     /// What the line's own task has to send.
-    backlog: VecDeque<ToWorker>,
+    backlog: VecDeque<Outgoing>,
     task: Waker,
     /// Set while the socket is full, and ends the line if it stays so.
     blocked: Option<Pin<Box<Sleep>>>,
@@ -65,9 +62,19 @@ impl WorkerConnection {
     fn send_backlog(&self, state: &mut State, cx: &mut Context) -> Poll<Result<(), Ended>> {
         ready!(state.socket.poll_flush(cx))?;
         state.blocked = None;
-        while let Some(message) = state.backlog.pop_front() {
-            self.unsent.fetch_sub(1, Ordering::Relaxed);
-            ready!(state.socket.send(cx, Encoder::default().encode(&message)))?;
+        while let Some(next) = state.backlog.pop_front() {
+            let frame = match next {
+                Outgoing::Message(message) => {
+                    self.unsent.fetch_sub(1, Ordering::Relaxed);
+                    Encoder::default().encode(&message)
+                }
+                Outgoing::Frame(frame) => frame,
+                Outgoing::Mark(reached) => {
+                    _ = reached.send(());
+                    continue;
+                }
+            };
+            ready!(state.socket.send(cx, frame))?;
         }
         Poll::Ready(Ok(()))
     }
@@ -81,8 +88,17 @@ impl WorkerConnection {
     /// Returns false, and closes the line, if its worker has left too much unread.
     pub fn send(self: &Arc<Self>, message: ToWorker) -> bool {
         let has_room = self.unsent.fetch_add(1, Ordering::Relaxed) < MOST_UNSENT;
-        _ = self.outbox.0.send((self.clone(), has_room.then_some(message)));
+        _ = self.outbox.0.send((self.clone(), has_room.then_some(Outgoing::Message(message))));
         has_room
+    }
+
+    /// Completes when the socket has taken them all, and fails if the line ends first.
+    pub fn send_batch(self: &Arc<Self>, frames: Vec<String>) -> oneshot::Receiver<()> {
+        let (mark, reached) = oneshot::channel();
+        for next in frames.into_iter().map(Outgoing::Frame).chain([Outgoing::Mark(mark)]) {
+            _ = self.outbox.0.send((self.clone(), Some(next)));
+        }
+        reached
     }
 
     /// After whatever has been sent.
@@ -90,19 +106,29 @@ impl WorkerConnection {
         _ = self.outbox.0.send((self.clone(), None));
     }
 
-    fn send_now(&self, message: ToWorker, encoder: &mut Encoder) {
-        let State { socket, backlog, task, blocked, .. } = &mut *self.state.lock();
-        let large = message.update().is_some_and(|update| update.records.len() > FEW_RECORDS);
-        if blocked.is_some() || large || !backlog.is_empty() {
-            backlog.push_back(message);
-            return task.wake_by_ref();
+    fn send_now(&self, next: Outgoing, encoder: &mut Encoder) {
+        let State { socket, backlog, task, blocked, closed } = &mut *self.state.lock();
+        if *closed {
+            return;
         }
+        let is_clear = blocked.is_none() && backlog.is_empty();
+        let (Outgoing::Message(message), true) = (&next, is_clear) else {
+            backlog.push_back(next);
+            return task.wake_by_ref();
+        };
         self.unsent.fetch_sub(1, Ordering::Relaxed);
-        let sent = socket.send(&mut Context::from_waker(task), encoder.encode(&message));
+        let sent = socket.send(&mut Context::from_waker(task), encoder.encode(message));
         if !matches!(sent, Poll::Ready(Ok(()))) {
             *blocked = Some(Box::pin(sleep(SEND_TIMEOUT)));
             task.wake_by_ref();
         }
+    }
+
+    /// For the line's own task, as it ends. Whoever waits for a batch to be sent then gives up.
+    pub fn abandon(&self) {
+        let mut state = self.state.lock();
+        state.closed = true;
+        state.backlog.clear();
     }
 
     fn close_now(&self) {
@@ -112,11 +138,19 @@ impl WorkerConnection {
     }
 }
 
-/// A frame, or else the end of the line.
-type Outgoing = (Arc<WorkerConnection>, Option<ToWorker>);
+enum Outgoing {
+    Message(ToWorker),
+    /// Part of a long view. The line's own task sends it, so that it holds up no push in the outbox.
+    Frame(String),
+    /// Says that all before it has been sent.
+    Mark(oneshot::Sender<()>),
+}
+
+/// What to send, or else the end of the line.
+type Addressed = (Arc<WorkerConnection>, Option<Outgoing>);
 
 #[derive(Clone)]
-pub(crate) struct Outbox(mpsc::UnboundedSender<Outgoing>);
+pub(crate) struct Outbox(mpsc::UnboundedSender<Addressed>);
 
 impl Outbox {
     pub fn start(runtime: &Handle) -> Self {
@@ -127,7 +161,7 @@ impl Outbox {
     }
 }
 
-async fn keep_sending(mut queue: mpsc::UnboundedReceiver<Outgoing>) {
+async fn keep_sending(mut queue: mpsc::UnboundedReceiver<Addressed>) {
     let mut encoder = Encoder::default();
     while let Some(first) = queue.recv().await {
         // Only what is there now, so that this thread's other tasks get their turn.

@@ -9,7 +9,7 @@ use killcord_proto::base::ids::{Digest, Epoch};
 use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::base::time::{BootTime, Now, format_duration};
 use killcord_proto::controller::{
-    Config, ConnectionId, Controller, Outcome, Output, Request, RequestId,
+    Config, ConnectionId, Controller, Moment, Outcome, Output, Request, RequestId,
 };
 use killcord_proto::store::rows::Written;
 use killcord_proto::store::state::State;
@@ -19,10 +19,12 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
+use crate::catch_up::CatchUps;
 use crate::connections::WorkerConnection;
 use crate::metrics::Metrics;
-use crate::store::{Followed, Store};
+use crate::store::{Followed, Space, Store};
 use crate::stream_threads::StreamThreads;
+use crate::turns::Reads;
 
 /// Longer than etcd takes to elect a leader, and shorter than a client's timeout.
 const STORE_TIMEOUT: Duration = Duration::from_millis(3500);
@@ -32,14 +34,14 @@ type Reply = Result<Outcome, Problem>;
 pub(crate) struct Engine {
     running: Mutex<Running>,
     pub stream_threads: StreamThreads,
-    /// Where requests are served, and the store does its work.
+    /// Where the store does its work. Requests are served elsewhere.
     runtime: Handle,
-    store: Arc<dyn Store>,
+    pub store: Arc<dyn Store>,
     pub metrics: Metrics,
     timer_moved: Notify,
     appended: watch::Sender<()>,
-    /// Lets one large read at a time reach the lock, so that a flood of them cannot keep it.
-    readers: tokio::sync::Mutex<()>,
+    pub reads: Reads,
+    catch_ups: CatchUps,
 }
 
 struct Running {
@@ -69,7 +71,8 @@ impl Engine {
             metrics: Metrics::new(),
             timer_moved: Notify::new(),
             appended: watch::Sender::new(()),
-            readers: tokio::sync::Mutex::new(()),
+            reads: Reads::new(),
+            catch_ups: CatchUps::new(),
         })
     }
 
@@ -114,6 +117,15 @@ impl Engine {
                 if let Some(closed) = running.connections.remove(&connection) {
                     closed.close();
                 }
+            }
+            Output::CatchUp(frames) => {
+                let (engine, connection) = (self.clone(), frames.connection);
+                let Some(line) = running.connections.get(&connection).cloned() else { return };
+                self.runtime.spawn(async move {
+                    if let Some(through) = engine.catch_ups.send(frames, line).await {
+                        engine.tell(|it, now| it.on_caught_up(connection, through, now.boot));
+                    }
+                });
             }
             Output::Write(write) => {
                 let (engine, count) =
@@ -162,6 +174,7 @@ impl Engine {
             }
             // Dropping the sender wakes those who wait in `settled`.
             Output::VerdictChanged(epoch) => _ = running.verdicts.remove(&epoch),
+            Output::AnyVerdictChanged => running.verdicts.clear(),
         }
     }
 
@@ -184,11 +197,11 @@ impl Engine {
                     Followed::Write(write) => {
                         self.tell(|controller, now| controller.on_committed(&write, now))
                     }
-                    Followed::Whole { state, rolled_back } => self.drive(|running, now| {
-                        running.controller.on_reload(*state, rolled_back, now);
+                    Followed::Whole { state, rolled_back } => drop(self.drive(|running, now| {
                         running.verdicts.clear();
                         self.appended.send_replace(());
-                    }),
+                        running.controller.on_reload(*state, rolled_back, now)
+                    })),
                 }
             }
         };
@@ -259,10 +272,13 @@ impl Engine {
         look(&self.running.lock().controller, linux::now())
     }
 
-    pub async fn read<T>(&self, look: impl FnOnce(&Controller, Now) -> T) -> T {
-        let _turn = self.readers.lock().await;
-        tokio::task::yield_now().await;
-        self.peek(look)
+    /// For everything else, which is then done without the lock.
+    pub fn moment(&self) -> Moment {
+        self.peek(Controller::moment)
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.store.space().and_then(Space::warning).into_iter().collect()
     }
 
     /// Completes when waiting longer for this verdict is no use.

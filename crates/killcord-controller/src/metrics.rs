@@ -2,10 +2,7 @@
 //!
 //! Verdicts and closings are counted by the controller that wrote them, so they add up across several.
 
-use std::time::Duration;
-
-use killcord_proto::base::time::BootTime;
-use killcord_proto::controller::Controller;
+use killcord_proto::controller::Moment;
 use killcord_proto::store::roster::Presence;
 use killcord_proto::store::rows::{Change, Row, Write};
 use killcord_proto::store::state::State;
@@ -15,6 +12,8 @@ use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
     TextEncoder,
 };
+
+use crate::store::Space;
 
 const SECONDS: &[f64] =
     &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0];
@@ -28,12 +27,14 @@ pub(crate) struct Metrics {
     unconfirmed: Gauge,
     oldest_unconfirmed: Gauge,
     ready: Gauge,
+    store_used: Gauge,
     lapses: IntCounterVec,
     margin: Histogram,
     pub commit: Histogram,
     fenced: Histogram,
     stopped: Histogram,
     pub refused: IntCounter,
+    pub truncated_alerts: IntCounter,
 }
 
 impl Metrics {
@@ -79,6 +80,17 @@ impl Metrics {
                 "The age of the oldest of those, or 0.",
             ),
             ready: gauge("ready", "1 if this controller can give a lease."),
+            store_used: gauge(
+                "store_used_ratio",
+                "The share of its quota that the fullest etcd member has used, or 0.",
+            ),
+            truncated_alerts: add(
+                &registry,
+                IntCounter::new(
+                    "truncated_alerts_total",
+                    "Alerts that their sender left out of a notification.",
+                ),
+            ),
             lapses,
             margin: histogram(
                 "lease_margin_ratio",
@@ -131,7 +143,7 @@ impl Metrics {
                 }
                 // One that concerned nobody has no time to speak of.
                 Change::Put(Row::Verdict(verdict))
-                    if let Some(old) = state.verdict(verdict.epoch) =>
+                    if let Some(old) = state.verdicts.row(verdict.epoch) =>
                 {
                     fenced.extend(verdict.fenced_us.filter(|_| old.fenced_us.is_none()));
                     stopped.extend(verdict.stopped_us.filter(|_| old.stopped_us.is_none()));
@@ -150,8 +162,8 @@ impl Metrics {
         }
     }
 
-    pub fn take_stock(&self, controller: &Controller, ready: bool, now: BootTime) {
-        let (state, mut workers) = (controller.state(), [0; 3]);
+    pub fn take_stock(&self, moment: &Moment, ready: bool, space: Option<Space>) {
+        let (state, mut workers) = (&moment.state, [0; 3]);
         for entry in state.roster.entries().filter(|entry| !entry.kept_for_verdict) {
             workers[entry.presence as usize] += 1;
         }
@@ -160,10 +172,10 @@ impl Metrics {
         }
         self.epoch.set(state.ledger.tip().epoch.0 as f64);
         self.in_force.set(state.ledger.in_force().len() as f64);
-        self.unconfirmed.set(controller.unconfirmed_stops(now).count() as f64);
-        self.oldest_unconfirmed.set(
-            controller.unconfirmed_stops(now).max().as_ref().map_or(0.0, Duration::as_secs_f64),
-        );
+        let (unconfirmed, oldest) = moment.unconfirmed_stops();
+        self.unconfirmed.set(unconfirmed as f64);
+        self.oldest_unconfirmed.set(oldest.as_secs_f64());
+        self.store_used.set(space.map_or(0.0, Space::share_used));
         self.ready.set(f64::from(ready));
     }
 

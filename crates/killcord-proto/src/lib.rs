@@ -9,7 +9,7 @@
 //! | 2. Cached authority runs out. | `worker/lease.rs`, `controller/barriers.rs` | `rule_2_leases.rs` |
 //! | 3. No restart lowers the epoch. | [`controller::Controller::on_write_ended`], [`store::replica`] | `rule_3_durability.rs`, `lost_history.rs` |
 //! | 4. Duplicates change nothing. | `controller/commands/restrictions.rs`, `worker/ledger_copy.rs` | `rule_4_duplicates.rs` |
-//! | 5. "Done" is proved. | `controller/judge.rs`, `worker/work.rs`, [`tree::control`] | `rule_5_proof.rs`, `trees.rs` |
+//! | 5. "Done" is proved. | `controller/judge/`, `worker/work.rs`, [`tree::control`] | `rule_5_proof.rs`, `trees.rs` |
 //!
 //! A comment that begins with a rule's number marks each place that keeps it.
 //!

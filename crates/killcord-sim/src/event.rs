@@ -40,6 +40,8 @@ pub enum Event {
     /// With where the controller was when it began.
     Barrier(Life, BarrierId, Position),
     BarrierEnded(Life, BarrierId, Result<Revision, String>),
+    /// The frames of a long view have all been handed to the network, and reached this epoch.
+    CaughtUp(Life, Link, Epoch),
     /// The controller's watch delivers all that it has followed, up to this count.
     Follow(usize, u64),
     Command(usize, Digest, Command),
@@ -76,7 +78,7 @@ impl Event {
             Self::Write(Some(life), ..) | Self::Barrier(life, ..) => {
                 (Controller(life.controller), Store)
             }
-            Self::Written(life, _) | Self::BarrierEnded(life, ..) => {
+            Self::Written(life, _) | Self::BarrierEnded(life, ..) | Self::CaughtUp(life, ..) => {
                 (Store, Controller(life.controller))
             }
             Self::Follow(controller, _) => (Store, Controller(controller)),
@@ -140,6 +142,9 @@ impl fmt::Display for Event {
             Self::Written(_, outcome) => format!("{outcome:?}"),
             Self::Barrier(_, id, _) => format!("{id:?}"),
             Self::BarrierEnded(_, id, seen) => format!("{id:?} saw {seen:?}"),
+            Self::CaughtUp(_, link, through) => {
+                format!("worker {} was sent all through {through}", link.process)
+            }
             Self::Follow(_, count) => format!("followed {count}"),
             Self::Exited(_, entry) => format!("{entry:?} has exited"),
             Self::Command(_, _, command) => format!("{command:?}"),

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use killcord_proto::base::format::Format;
 use killcord_proto::base::head::SecretKey;
-use killcord_proto::base::ids::{Digest, LedgerId, Revision};
+use killcord_proto::base::ids::{Digest, Epoch, LedgerId, Revision};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
 use killcord_proto::store::record::{Author, Event, Record};
@@ -15,6 +15,7 @@ use killcord_proto::store::recovery;
 use killcord_proto::store::replica::Position;
 use killcord_proto::store::roster::Entry;
 use killcord_proto::store::rows::{Change, Identity, Key, Row, Snapshot, Write};
+use killcord_proto::store::state::State;
 use killcord_proto::store::tokens::Token;
 use killcord_proto::store::verdict::StoredVerdict;
 
@@ -99,6 +100,10 @@ impl Store {
         self.log.get(self.log.partition_point(|logged| logged.write.revision <= revision))
     }
 
+    pub fn has_been_at(&self, position: Position) -> bool {
+        self.log.iter().any(|logged| logged.position == position)
+    }
+
     pub fn identity(&self) -> &Identity {
         let Row::Identity(identity) = &self.rows[&Key::Identity] else { unreachable!() };
         identity
@@ -108,20 +113,27 @@ impl Store {
         self.rows.contains_key(&Key::Halt)
     }
 
-    pub fn records(&self) -> impl Iterator<Item = &Record> {
-        self.rows
-            .values()
-            .filter_map(|row| if let Row::Record(it) = row { Some(&**it) } else { None })
+    /// In order, with those in archives.
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        self.rows.values().flat_map(|row| match row {
+            Row::Record(record) => vec![(**record).clone()],
+            Row::Archive(archive) => {
+                let records = archive.open_records().expect("an archive opens");
+                archive.epochs().map(|it| records.get(it).expect("it holds that").0).collect()
+            }
+            _ => Vec::new(),
+        })
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.rows.values().filter_map(|row| if let Row::Entry(it) = row { Some(it) } else { None })
     }
 
-    pub fn verdicts(&self) -> impl Iterator<Item = &StoredVerdict> {
-        self.rows
-            .values()
-            .filter_map(|row| if let Row::Verdict(it) = row { Some(&**it) } else { None })
+    /// All of them as an operator would be shown them, with the archived and with late proofs.
+    pub fn verdicts(&self) -> Vec<Arc<StoredVerdict>> {
+        let state = State::load(self.snapshot()).expect("the store can be loaded");
+        let epochs = state.ledger.epochs(Epoch(0), Epoch(u64::MAX));
+        epochs.filter_map(|epoch| state.verdict(epoch)).collect()
     }
 
     pub fn valid_tokens(&self) -> impl Iterator<Item = &Token> {

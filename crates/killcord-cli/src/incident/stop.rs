@@ -22,6 +22,8 @@ use crate::verdict;
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 /// Covers a controller that is restarting.
 const RETRY_FOR: Duration = Duration::from_secs(2);
+/// Covers a flood of like stops, which a controller takes only as fast as the fleet can hear of them.
+const RETRY_WHILE_BUSY: Duration = Duration::from_secs(30);
 /// Time, after the last lease ends, for the verdict to be stored and fetched.
 const SLACK: Duration = Duration::from_secs(2);
 
@@ -87,6 +89,11 @@ async fn commit(
         match client.restrict(kind, request).await {
             Err(error) if error.is_transient() && started.elapsed() < RETRY_FOR => {
                 sleep(FIRST_WAIT).await
+            }
+            Err(ClientError::Api(busy))
+                if busy.code == Code::Limit && started.elapsed() < RETRY_WHILE_BUSY =>
+            {
+                sleep(FIRST_WAIT * 5).await
             }
             result => return result,
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use killcord_client::Client;
 use killcord_net::linux;
-use killcord_net::settings::{self, Settings};
+use killcord_net::settings;
 use killcord_proto::base::role::Role;
 use killcord_proto::base::scope;
 use killcord_proto::base::time::{BootTime, WallTime, format_duration};
@@ -40,10 +40,9 @@ pub async fn doctor(out: Output) -> Outcome {
         findings.push(containment(mechanism).await);
     }
     findings.push(clock().await);
-    match Settings::new(None, None) {
-        Ok(settings) => {
-            for address in &settings.addresses {
-                let client = Client::new(Settings::new(Some(&address.to_string()), None)?);
+    match Client::for_each_controller() {
+        Ok(clients) => {
+            for client in clients {
                 findings.extend(controller(&client).await);
             }
         }
@@ -129,6 +128,7 @@ async fn controller(client: &Client) -> Vec<Finding> {
             ),
         ),
     }];
+    findings.extend(reply.warnings.iter().map(|said| finding("store", Grade::Warning, said)));
     let apart = |a: WallTime, b: WallTime| a.since(b).max(b.since(a));
     let skew = apart(linux::now().wall, reply.time);
     if skew > Duration::from_secs(5) {

@@ -8,6 +8,7 @@ use killcord_proto::api::{Status, StatusQuery, WorkerStatus};
 use killcord_proto::base::ids::Serial;
 use killcord_proto::base::problem::Code;
 use killcord_proto::base::scope;
+use killcord_proto::base::text::Plain;
 use killcord_proto::base::time::format_duration;
 use killcord_proto::store::roster::Presence;
 
@@ -49,6 +50,9 @@ fn print(client: &Client, status: &Status) {
     if let Some(trouble) = &status.trouble {
         output::line(format_args!("GIVING NO LEASES: {trouble}"));
         output::line("what follows is what this controller last knew, and may be out of date");
+    }
+    for warning in &status.warnings {
+        output::line(format_args!("WARNING: {}", Plain(warning)));
     }
     output::line(format_args!("signer {}", status.signer));
     output::line(format_args!("\nstops and pauses in force: {}", status.stops_total));

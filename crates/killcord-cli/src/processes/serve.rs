@@ -56,9 +56,11 @@ async fn run(args: Serve, out: Output) -> Outcome {
         max_lease: args.max_lease.max_lease,
         forget_after: args.forget_after,
         entries_per_token: args.workers_per_token,
+        ..Config::default()
     };
-    tokio::spawn(killcord_controller::serve(listener, tls, store, state, config));
+    let serving = tokio::spawn(killcord_controller::serve(listener, tls, store, state, config));
     tokio::select! {
+        ended = serving => ended??,
         _ = interrupted.recv() => {}
         _ = terminated.recv() => {}
     }

@@ -25,7 +25,7 @@ pub async fn restore(args: Restore, out: Output) -> Outcome {
         .map_err(|why| anyhow!("cannot restore {}: {why}", args.file.display()))?;
     let storage = Storage::named(&args.store)?;
     let present = storage.read().await?;
-    let last = state.ledger.records().last().expect("a ledger has a record");
+    let last = state.ledger.get(state.ledger.tip().epoch).expect("a ledger has a record");
     output::progress(format_args!(
         "The backup holds ledger {} through epoch {}, of {}.",
         state.ledger_id(),

@@ -3,7 +3,7 @@
 use anyhow::bail;
 use futures_util::future::join_all;
 use killcord_client::Client;
-use killcord_net::settings::Settings;
+
 use killcord_proto::api::{StatusQuery, UpgradeRequest, Upgraded};
 use killcord_proto::base::format::Format;
 use killcord_proto::base::role::Role;
@@ -15,10 +15,7 @@ use crate::output::{self, Output};
 
 pub async fn upgrade(consent: Consent, out: Output) -> Outcome {
     // Each controller is asked by itself, since it is their differences that matter here.
-    let mut clients = Vec::new();
-    for address in &Settings::new(None, None)?.addresses {
-        clients.push(Client::new(Settings::new(Some(&address.to_string()), None)?));
-    }
+    let clients = Client::for_each_controller()?;
     let query = StatusQuery { limit: Some(1), ..Default::default() };
     let replies = join_all(clients.iter().map(|client| client.status(&query))).await;
     let answered =

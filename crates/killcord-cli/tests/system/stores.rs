@@ -100,7 +100,7 @@ async fn one_write_makes_each_revision(place: Place) {
     assert_eq!(winners.len(), 1, "{raced:?}");
     assert_eq!(store.barrier().await, Ok(Revision(2)));
     drop(store);
-    assert_eq!(place.open().await.1.goodbyes, [id(winners[0])].into());
+    assert_eq!(place.open().await.1.goodbyes, [id(winners[0])].into_iter().collect());
 }
 
 /// Far past etcd's 128 operations and 1.5 MiB.
@@ -166,4 +166,24 @@ async fn a_replica_left_behind_a_checkpoint_and_a_compaction_reloads() {
     assert!(
         matches!(next(&*behind).await, Followed::Whole { state, rolled_back: false } if state.goodbyes.len() == 999)
     );
+}
+
+#[tokio::test]
+async fn a_replica_that_has_lost_a_race_marks_that_until_the_next_write() {
+    let place = Place::new(true).await;
+    let [(a, _), (b, _)] = [place.open().await, place.open().await];
+    let is_marked = || {
+        !place
+            .etcd
+            .as_ref()
+            .unwrap()
+            .ctl(&place.lab, "get --keys-only /k/waiting")
+            .stdout
+            .is_empty()
+    };
+    assert_eq!(a.write(putting(2, [1])).await, Written::Committed);
+    assert_eq!((b.write(putting(2, [2])).await, is_marked()), (Written::Conflict, true));
+    assert_eq!((a.write(putting(3, [3])).await, is_marked()), (Written::Committed, false));
+    // It gives way for a moment only, since the other may have nothing more to write.
+    assert_eq!(a.write(putting(4, [4])).await, Written::Committed);
 }

@@ -1,10 +1,14 @@
 //! The admin's routes: tokens, forgetting workers, backup and recovery.
 
+use std::convert::Infallible;
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use futures_util::{StreamExt, stream};
 use killcord_net::random;
 use killcord_proto::api::{
     ForgetRequest, Recorded, RecoverRequest, RotateRequest, TokenInfo, TokenList, TokenRequest,
@@ -16,10 +20,17 @@ use killcord_proto::base::scope;
 use killcord_proto::base::time::parse_duration;
 use killcord_proto::controller::{Command, Outcome};
 use killcord_proto::store::tokens::token_name;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, mpsc};
 
 use super::extract::{Authenticated, Body, Failure, invalid};
 
-const GATEWAY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);
+const GATEWAY_TIMEOUT: Duration = Duration::from_secs(1);
+const MOST_BACKUPS: usize = 4;
+/// How long the reader of a backup may take over one chunk.
+const BACKUP_STALL: Duration = Duration::from_secs(30);
+
+static BACKUPS: Semaphore = Semaphore::const_new(MOST_BACKUPS);
 
 pub(super) fn random_hex<const N: usize>() -> String {
     hex::encode(random::<N>())
@@ -27,7 +38,8 @@ pub(super) fn random_hex<const N: usize>() -> String {
 
 pub(super) async fn whoami(caller: Authenticated) -> Result<Json<WhoAmI>, Failure> {
     let stale = caller.engine.refresh().await.err();
-    Ok(Json(caller.peek(|reader| reader.whoami(stale))?))
+    let whoami = caller.peek(|reader| reader.whoami(stale))?;
+    Ok(Json(WhoAmI { warnings: caller.engine.warnings(), ..whoami }))
 }
 
 pub(super) async fn tokens(caller: Authenticated) -> Result<Json<TokenList>, Failure> {
@@ -125,12 +137,23 @@ pub(super) async fn upgrade(
     Ok(Json(Upgraded { format: request.format, epoch }))
 }
 
+/// A backup is written as it is sent, so it takes no more memory than a few of its chunks.
 pub(super) async fn backup(caller: Authenticated) -> Result<impl IntoResponse, Failure> {
     caller.engine.refresh().await?;
-    let snapshot = caller.read(|reader| reader.backup()).await?;
-    let file = tokio::task::spawn_blocking(move || crate::backup::encode(&snapshot)).await;
-    Ok((
-        [(header::CONTENT_TYPE, "application/json")],
-        file.map_err(|error| Code::Unavailable.because(error))?,
-    ))
+    let state = caller.peek(|reader| reader.backup())?;
+    let place = BACKUPS.try_acquire().map_err(|_| {
+        Code::Limit.because(format!("{MOST_BACKUPS} backups are being sent already; ask again"))
+    })?;
+    let (sender, mut chunks) = mpsc::channel(2);
+    let runtime = Handle::current();
+    tokio::task::spawn_blocking(move || {
+        for chunk in crate::backup::encode(&state) {
+            if runtime.block_on(sender.send_timeout(chunk, BACKUP_STALL)).is_err() {
+                break;
+            }
+        }
+        drop(place);
+    });
+    let chunks = stream::poll_fn(move |cx| chunks.poll_recv(cx)).map(Ok::<_, Infallible>);
+    Ok(([(header::CONTENT_TYPE, "application/json")], axum::body::Body::from_stream(chunks)))
 }

@@ -9,6 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use killcord_proto::api::{ErrorBody, FROM_HEADER};
 use killcord_proto::base::ids::{Digest, Epoch};
 use killcord_proto::base::problem::{Code, Problem};
@@ -81,6 +82,7 @@ pub(super) fn token_name(engine: &Engine, credential: Digest) -> Option<Arc<str>
 }
 
 /// A caller whose token is known and not revoked. The machine decides what it may do.
+#[derive(Clone)]
 pub(super) struct Authenticated {
     pub engine: Arc<Engine>,
     pub credential: Digest,
@@ -109,16 +111,17 @@ impl FromRequestParts<Arc<Engine>> for Authenticated {
 }
 
 impl Authenticated {
-    /// For a query that costs little whatever the fleet's size.
+    /// For a query that answers a command or a worker, and so must not queue behind long ones.
     pub fn peek<T>(&self, query: impl FnOnce(Reader) -> Result<T, Problem>) -> Result<T, Problem> {
-        self.engine.peek(|controller, now| query(controller.reader(self.credential, now)?))
+        query(self.engine.moment().reader(self.credential)?)
     }
 
-    pub async fn read<T>(
+    pub async fn read<T: Send + 'static>(
         &self,
-        query: impl FnOnce(Reader) -> Result<T, Problem>,
+        query: impl FnOnce(Reader) -> Result<T, Problem> + Send + 'static,
     ) -> Result<T, Problem> {
-        self.engine.read(|controller, now| query(controller.reader(self.credential, now)?)).await
+        let (engine, credential) = (self.engine.clone(), self.credential);
+        self.engine.reads.run(move || query(engine.moment().reader(credential)?)).await
     }
     pub async fn command(
         &self,
@@ -162,28 +165,30 @@ pub(super) struct Body<T>(pub T);
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = Failure;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
-        let read = tokio::time::timeout(BODY_TIMEOUT, Bytes::from_request(request, state)).await;
-        let bytes =
-            read.map_err(|_| invalid("the body did not arrive in time"))?.map_err(|error| {
-                match error.status() {
-                    StatusCode::PAYLOAD_TOO_LARGE => Code::TooLarge
-                        .because(format!(
-                            "the body is over the limit of {} bytes",
-                            limits::BODY_BYTES
-                        ))
-                        .into(),
-                    _ => invalid(error),
-                }
-            })?;
-        // Serde would also fill a struct from an array, by position.
-        if !bytes.trim_ascii_start().starts_with(b"{") {
-            return Err(invalid("the body is not the JSON expected: it must be an object"));
-        }
-        serde_json::from_slice(&bytes)
-            .map(Self)
-            .map_err(|error| invalid(format!("the body is not the JSON expected: {error}")))
+    async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
+        parse(&read_body(request, limits::BODY_BYTES).await?).map(Self)
     }
+}
+
+pub(super) async fn read_body(request: Request, most: usize) -> Result<Bytes, Failure> {
+    let reading = Limited::new(request.into_body(), most).collect();
+    match tokio::time::timeout(BODY_TIMEOUT, reading).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Code::TooLarge
+            .because(format!("the body is over the limit of {most} bytes"))
+            .into()),
+        Ok(Err(error)) => Err(invalid(error)),
+        Err(_) => Err(invalid("the body did not arrive in time")),
+    }
+}
+
+pub(super) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    // Serde would also fill a struct from an array, by position.
+    if !body.trim_ascii_start().starts_with(b"{") {
+        return Err(invalid("the body is not the JSON expected: it must be an object"));
+    }
+    serde_json::from_slice(body)
+        .map_err(|error| invalid(format!("the body is not the JSON expected: {error}")))
 }
 
 pub(super) struct Params<T>(pub T);

@@ -16,6 +16,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::handshakes::Handshakes;
 use crate::engine::Engine;
 use crate::{Tls, linux};
 
@@ -48,6 +49,7 @@ pub(crate) async fn accept(listener: TcpListener, tls: Option<Tls>, engine: Arc<
     // Strangers get at most a quarter of the files, so that workers and stops always have some.
     let most_unauthenticated = MOST_UNAUTHENTICATED.min(linux::raise_file_limit() / 4) as usize;
     let routes = TowerToHyperService::new(super::router(engine));
+    let tls = tls.map(|tls| Handshakes::new(&tls, most_unauthenticated));
     let all = Arc::new(Mutex::new(BTreeMap::new()));
     for number in 0.. {
         let stream = match listener.accept().await {
@@ -78,9 +80,9 @@ pub(crate) async fn accept(listener: TcpListener, tls: Option<Tls>, engine: Arc<
                 timeout(HEADER_TIMEOUT, stream.readable()).await.ok()?.ok()?;
                 let transport: Transport = match tls {
                     None => Box::new(stream),
-                    Some(Tls(acceptor)) => {
-                        let secured = Box::pin(timeout(HEADER_TIMEOUT, acceptor.accept(stream)));
-                        Box::new(secured.await.ok()?.ok()?)
+                    Some(handshakes) => {
+                        let secured = Box::pin(timeout(HEADER_TIMEOUT, handshakes.accept(stream)));
+                        Box::new(secured.await.ok()??)
                     }
                 };
                 Box::pin(converse(transport, &routes, &unauthenticated)).await.ok()

@@ -4,6 +4,7 @@ mod admin;
 mod alerts;
 mod console;
 mod extract;
+mod handshakes;
 mod listener;
 mod observe;
 mod openapi;
@@ -12,7 +13,7 @@ mod stream;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, MatchedPath, Request, State};
+use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
@@ -20,7 +21,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use killcord_proto::api::attest::Receipt;
 use killcord_proto::api::*;
-use killcord_proto::base::limits;
+
 use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::wire::STREAM_PATH;
 
@@ -118,7 +119,6 @@ fn router(engine: Arc<Engine>) -> Router {
             let error = Code::Invalid.because("this route does not take that method");
             (StatusCode::METHOD_NOT_ALLOWED, Json(ErrorBody { error }))
         })
-        .layer(DefaultBodyLimit::max(limits::BODY_BYTES))
         .layer(from_fn_with_state(engine.clone(), log_refusals))
         .with_state(engine)
 }

@@ -7,7 +7,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use killcord_proto::api::attest::Receipt;
 use killcord_proto::api::{Fleet, FleetQuery, Preview, PreviewQuery};
-use killcord_proto::base::problem::Code;
+
 use killcord_proto::base::role::Permission;
 use killcord_proto::base::scope::Scope;
 
@@ -19,10 +19,7 @@ pub(super) async fn fleet(
     Params(query): Params<FleetQuery>,
 ) -> Reply<Fleet> {
     caller.engine.refresh().await?;
-    let census = caller.read(|reader| reader.census()).await?;
-    let counted = tokio::task::spawn_blocking(move || census.branches(&query)).await;
-    let mut branches = counted.map_err(|error| Code::Unavailable.because(error))??;
-    caller.read(|reader| reader.mark_restricted(&mut branches)).await?;
+    let branches = caller.read(move |reader| reader.branches(&query)).await?;
     Ok(Json(Fleet { branches }))
 }
 
@@ -38,7 +35,7 @@ pub(super) async fn preview(
 pub(super) async fn receipt(caller: Authenticated, path: EpochInPath) -> Reply<Receipt> {
     let epoch = operate::epoch(path)?;
     caller.engine.refresh().await?;
-    let account = caller.read(|reader| reader.receipt(epoch)).await?;
+    let account = caller.read(move |reader| reader.receipt(epoch)).await?;
     let identity = caller.engine.peek(|controller, _| controller.state().identity.clone());
     Ok(Json(account.sign(&identity.secret_key)))
 }
@@ -47,7 +44,12 @@ pub(super) async fn metrics(caller: Authenticated) -> Result<impl IntoResponse, 
     caller.peek(|reader| reader.caller().require_on(Permission::View, [&Scope::root()]))?;
     let engine = &caller.engine;
     let ready = is_ready(engine).await;
-    engine.read(|controller, now| engine.metrics.take_stock(controller, ready, now.boot)).await;
+    let own = engine.clone();
+    let take_stock = move || {
+        own.metrics.take_stock(&own.moment(), ready, own.store.space());
+        Ok(())
+    };
+    engine.reads.run(take_stock).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], engine.metrics.text()))
 }
 

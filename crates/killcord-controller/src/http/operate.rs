@@ -151,8 +151,7 @@ pub(super) async fn verdict(
     let wait = wait(query.wait.map(Wait::Text))?;
     // A controller that is behind would report less than another already has.
     caller.engine.refresh().await?;
-    let read = || caller.read(|reader| reader.verdict(epoch));
-    let verdict = read().await?;
+    let verdict = current(&caller, epoch)?;
     if wait.is_zero() || verdict.is_settled() {
         return Ok(Json(verdict));
     }
@@ -181,15 +180,19 @@ pub(super) async fn status(
     Params(query): Params<StatusQuery>,
 ) -> Reply<Status> {
     let stale = caller.engine.refresh().await.err();
-    let status = caller.read(|reader| reader.status(&query)).await?;
+    let status = caller.read(move |reader| reader.status(&query)).await?;
     let halted = status.trouble.clone().filter(|trouble| trouble.code == Code::Halted);
-    Ok(Json(Status { trouble: halted.or(stale).or(status.trouble), ..status }))
+    let (trouble, warnings) = (halted.or(stale).or(status.trouble), caller.engine.warnings());
+    Ok(Json(Status { trouble, warnings, ..status }))
 }
 
 pub(super) async fn log(caller: Authenticated, Params(query): Params<LogQuery>) -> Reply<Log> {
     let wait = wait(query.wait.clone().map(Wait::Text))?;
     caller.engine.refresh().await?;
-    let read = || caller.read(|reader| reader.log(&query));
+    let read = || {
+        let query = query.clone();
+        caller.read(move |reader| reader.log(&query))
+    };
     let mut log = read().await?;
     if let Some(after) = query.after.filter(|after| *after >= log.epoch && !wait.is_zero()) {
         _ = timeout(wait, caller.engine.appended_after(after)).await;

@@ -78,6 +78,7 @@ async fn converse(line: Arc<WorkerConnection>, engine: &Arc<Engine>, credential:
         }
     };
     engine.disconnect(connection);
+    line.abandon();
     if let Ended::Broken(why) = ended {
         let why = killcord_proto::base::text::cut(&why, limits::REASON_BYTES);
         let error = Code::Invalid.because(format!("the frame was not understood: {why}"));

@@ -52,6 +52,31 @@ pub enum Followed {
     },
 }
 
+/// How full a store with a quota is, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub used: f64,
+    pub quota: f64,
+}
+
+impl Space {
+    pub fn share_used(self) -> f64 {
+        self.used / self.quota
+    }
+
+    /// Half leaves room for a burst, and for the days that an operator may take.
+    pub fn warning(self) -> Option<String> {
+        (self.share_used() >= 0.5).then(|| {
+            format!(
+                "etcd has used {:.0}% of its quota of {:.0} MiB, and the fleet is held once it is full. \
+                 Compact and defragment it, or raise its --quota-backend-bytes",
+                self.share_used() * 100.0,
+                self.quota / f64::from(1 << 20)
+            )
+        })
+    }
+}
+
 pub trait Store: Send + Sync {
     /// Makes the write durable, if the store is at the revision just before it. It may block the
     /// thread that polls it, which spares a stop two changes of thread.
@@ -69,6 +94,11 @@ pub trait Store: Send + Sync {
     /// The next committed write. Together with those that `write` reported as committed, these
     /// leave no revision out and are in order. It may repeat one.
     fn follow(&self) -> BoxFuture<'_, Followed>;
+
+    /// As it was last seen, if the store has a quota and says what it is.
+    fn space(&self) -> Option<Space> {
+        None
+    }
 
     /// Background work, polled for as long as the store is in use.
     fn maintain(&self) -> BoxFuture<'_, ()> {

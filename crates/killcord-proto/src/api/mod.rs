@@ -3,7 +3,7 @@
 //! Requests hold scopes as typed, so that their errors are the same as on the command line.
 
 pub mod attest;
-pub mod census;
+
 mod fleet;
 mod log;
 
@@ -223,6 +223,9 @@ pub struct Status {
     pub signer: Digest,
     /// Why this controller can give no lease. What it shows may then be out of date.
     pub trouble: Option<Problem>,
+    /// What will become trouble if nobody acts: that the store is filling up, say.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     pub stops: Vec<Verdict>,
     pub stops_total: usize,
     pub stops_cursor: Option<Epoch>,
@@ -321,6 +324,9 @@ pub struct WhoAmI {
     pub ledger: LedgerId,
     pub time: WallTime,
     pub trouble: Option<Problem>,
+    /// What will become trouble if nobody acts: that the store is filling up, say.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]

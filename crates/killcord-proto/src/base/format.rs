@@ -17,6 +17,8 @@ pub struct Format(pub u32);
 
 impl Format {
     pub const FIRST: Self = Self(1);
+    /// The first that has archives and late proofs.
+    pub const COMPACT: Self = Self(2);
     pub const NEWEST: Self = Self(2);
 
     pub fn is_known(self) -> bool {

@@ -11,6 +11,7 @@ pub mod refusal;
 pub mod restriction;
 pub mod role;
 pub mod scope;
+pub mod set;
 pub mod spec;
 pub mod text;
 pub mod ticket;

@@ -125,7 +125,7 @@ fn require_valid(spec: &Spec, config: &Config) -> Result<(), Problem> {
 }
 
 fn require_room(state: &State, config: &Config, caller: Caller) -> Result<(), Problem> {
-    if state.roster.entries_of(caller.token.id) < config.entries_per_token {
+    if state.roster.workers_of(caller.token.id).len() < config.entries_per_token {
         return Ok(());
     }
     Err(Code::Limit.because(format!(

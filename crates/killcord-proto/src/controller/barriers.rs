@@ -35,13 +35,13 @@ impl<T> Deref for Fresh<T> {
 pub(super) enum Waiter {
     Renewal(PendingRenewal),
     /// Its answer needs no write, so nothing else shows that the state was current.
-    Command(Queued),
+    Command(Box<Queued>),
     Reader(RequestId),
 }
 
 pub(super) enum Released {
     Renewal(Fresh<PendingRenewal>),
-    Command(Queued),
+    Command(Box<Queued>),
     Reader(RequestId),
 }
 

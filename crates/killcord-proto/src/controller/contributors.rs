@@ -1,6 +1,8 @@
 //! The parts of a controller that add to its writes without being commanded to.
 
 use super::Config;
+use super::archiver::Archiver;
+use super::departures::Forgetting;
 use super::draft::Draft;
 use super::entry_expiry::EntryExpiry;
 use super::judge::Judge;
@@ -39,14 +41,24 @@ pub(super) struct Contributors {
     pub roster_requests: RosterRequests,
     pub entry_expiry: EntryExpiry,
     secret_expiry: SecretExpiry,
+    forgetting: Forgetting,
+    archiver: Archiver,
 }
 
 /// The one list of them, in the order in which they add to a write. An answer comes before its
 /// worker's goodbye, so that it is timed. A worker that returns comes before its entry's expiry.
+/// The archiver looks at which verdicts the others have changed.
 macro_rules! in_order {
     ($contributors:expr, $each:ty) => {{
-        let Contributors { judge, roster_requests, entry_expiry, secret_expiry } = $contributors;
-        [judge as $each, roster_requests, entry_expiry, secret_expiry]
+        let Contributors {
+            judge,
+            roster_requests,
+            forgetting,
+            entry_expiry,
+            secret_expiry,
+            archiver,
+        } = $contributors;
+        [judge as $each, roster_requests, forgetting, entry_expiry, secret_expiry, archiver]
     }};
 }
 
@@ -57,6 +69,8 @@ impl Contributors {
             roster_requests: RosterRequests::default(),
             entry_expiry: EntryExpiry::new(state, config, now.boot),
             secret_expiry: SecretExpiry::new(state, now),
+            forgetting: Forgetting::default(),
+            archiver: Archiver::new(state, config),
         }
     }
 }

@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Config;
+use super::departures::{self, Departure};
 use crate::base::head::Tip;
 use crate::base::ids::{Epoch, Serial, TokenId, WorkerId};
 use crate::base::limits;
 use crate::base::scope::Scope;
+use crate::base::set::Serials;
 use crate::base::time::Now;
+use crate::store::proof::{LateProof, Proof, ProvedBy};
 use crate::store::record::{Author, Event, Record};
 use crate::store::roster::Entry;
 use crate::store::rows::{Change, Counters, Key, Row};
@@ -28,6 +31,12 @@ pub(super) struct Draft<'a> {
     pub joins_per_token: BTreeMap<TokenId, usize>,
     /// Set by a command that nothing else may share a write with.
     pub sealed: bool,
+    /// False when it is the turn of the work that such a command kept out of the last write.
+    pub may_seal: bool,
+    /// Those whom it counts as lapsed for the first time in some verdict.
+    pub lapsed: Serials,
+    departing: BTreeMap<Serial, Departure<'a>>,
+    late_proofs: BTreeMap<Serial, LateProof>,
     tip: Tip,
     changes: Vec<Change>,
     touched_ids: BTreeSet<WorkerId>,
@@ -46,6 +55,10 @@ impl<'a> Draft<'a> {
             lifted: BTreeSet::new(),
             joins_per_token: BTreeMap::new(),
             sealed: false,
+            may_seal: true,
+            lapsed: Serials::default(),
+            departing: BTreeMap::new(),
+            late_proofs: BTreeMap::new(),
             tip: state.ledger.tip(),
             changes: Vec::new(),
             touched_ids: BTreeSet::new(),
@@ -54,11 +67,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.verdicts.is_empty()
-    }
-
-    pub fn len(&self) -> usize {
-        self.changes.len() + self.verdicts.len()
+        self.changes.is_empty() && self.verdicts.is_empty() && self.departing.is_empty()
     }
 
     pub fn change(&mut self, change: Change) {
@@ -76,7 +85,7 @@ impl<'a> Draft<'a> {
     /// Records something that every worker above or beneath `scope` must answer.
     pub fn record_with_verdict(&mut self, scope: &Scope, event: Event, author: Author) -> Epoch {
         let concerned = self.state.roster.concerned_by(scope);
-        let matched = self.state.matches(scope, &concerned);
+        let matched = self.state.matches(scope);
         let epoch = self.record(event, author);
         self.await_answers(epoch, concerned, matched);
         epoch
@@ -84,10 +93,9 @@ impl<'a> Draft<'a> {
 
     /// Starts the verdict of a record in this draft. A worker that joins in this write or later is not
     /// among the `concerned`: its first view holds the record.
-    pub fn await_answers(&mut self, epoch: Epoch, concerned: BTreeSet<Serial>, matched: bool) {
+    pub fn await_answers(&mut self, epoch: Epoch, concerned: Serials, matched: bool) {
         let (count, lost) = (concerned.len(), self.state.roster.lost());
-        let waiting = concerned.difference(lost).copied().collect();
-        let lapsed = concerned.intersection(lost).copied().collect();
+        let (waiting, lapsed) = (&concerned - lost, &concerned & lost);
         self.verdicts.insert(
             epoch,
             StoredVerdict {
@@ -103,35 +111,47 @@ impl<'a> Draft<'a> {
 
     /// It never changes again, and keeps the names of those whose entries may go.
     pub fn end_verdict(&mut self, epoch: Epoch) {
-        let (roster, verdict) = (&self.state.roster, self.verdict(epoch));
-        let named = |(serial, _)| Some((serial, roster.get(serial)?.spec.name.clone()));
+        let (state, drafted) = (self.state, self.verdicts.get(&epoch));
+        let stored = state.verdicts.row(epoch).map(Arc::as_ref);
+        let Some(open) = drafted.or(stored).filter(|verdict| verdict.is_open()) else { return };
+        let made_at = state.ledger.get(epoch).map_or(self.now.wall, |record| record.at);
+        let mut verdict = state.verdicts.with_late_proofs(open, made_at);
+        let named = |(serial, _)| Some((serial, state.roster.get(serial)?.spec.name.clone()));
         verdict.last_names =
             verdict.unconfirmed().filter_map(named).take(limits::NAMES_PER_VERDICT).collect();
         verdict.ended = true;
+        self.verdicts.insert(epoch, verdict);
     }
 
     /// A drill from cron must not keep a dead worker's entry for ever.
     pub fn end_settled_drills(&mut self) {
-        let new = self.changes.iter().filter_map(|change| {
-            if let Change::Put(Row::Record(record)) = change { Some(record) } else { None }
-        });
-        let records =
-            self.verdicts.keys().filter_map(|&epoch| self.state.ledger.get(epoch)).chain(new);
-        let drills = records
-            .filter(|record| matches!(record.event, Event::Drill { .. }))
-            .map(|record| record.epoch);
-        let settled: Vec<_> = drills
-            .filter(|epoch| self.verdicts[epoch].is_open() && self.verdicts[epoch].is_settled())
-            .collect();
-        for epoch in settled {
+        let is_drill = |epoch: Epoch| {
+            let new = self.changes.iter().find_map(|change| match change {
+                Change::Put(Row::Record(record)) if record.epoch == epoch => Some(record.clone()),
+                _ => None,
+            });
+            let record = new.or_else(|| self.state.ledger.get(epoch));
+            record.is_some_and(|record| matches!(record.event, Event::Drill { .. }))
+        };
+        let settled = self.verdicts.values().filter(|it| it.is_open() && it.is_settled());
+        let epochs = settled.map(|it| it.epoch).filter(|it| self.state.ledger.kind(*it).is_none());
+        for epoch in epochs.filter(|epoch| is_drill(*epoch)).collect::<Vec<_>>() {
             self.end_verdict(epoch);
         }
     }
 
+    /// The verdict must be new in this draft, or have a row.
     pub fn verdict(&mut self, epoch: Epoch) -> &mut StoredVerdict {
-        let stored =
-            || (**self.state.verdict(epoch).expect("it is a record that has a verdict")).clone();
+        let stored = || (**self.state.verdicts.row(epoch).expect("it has a row")).clone();
         self.verdicts.entry(epoch).or_insert_with(stored)
+    }
+
+    /// Raises a worker in every verdict that lists it as lapsed.
+    pub fn prove_late(&mut self, serial: Serial, proof: &Proof, by: ProvedBy) {
+        let last = self.state.verdicts.last_proof(serial);
+        let number = last.map_or(0, |last| last.number + 1);
+        let proof = last.map_or_else(|| proof.clone(), |last| last.proof.with(proof));
+        self.late_proofs.insert(serial, LateProof { serial, number, at: self.now.wall, by, proof });
     }
 
     pub fn has_touched(&self, id: WorkerId) -> bool {
@@ -151,27 +171,38 @@ impl<'a> Draft<'a> {
         self.change(Change::Put(Row::Goodbye(id)));
     }
 
-    /// The verdicts that wait for this worker, those begun in this very write included.
-    pub fn owed_by(&self, serial: Serial) -> Vec<Epoch> {
-        let new = self.verdicts.range(self.state.ledger.tip().epoch.next()..);
-        let new = new.filter(|(_, verdict)| verdict.state_of(serial) != WorkerState::Stopped);
-        self.state.owed_by(serial).chain(new.map(|(epoch, _)| *epoch)).collect()
+    /// Whether a verdict waits for this worker, be it one that is begun in this very write.
+    pub fn awaits(&self, serial: Serial) -> bool {
+        let mut new = self.verdicts.range(self.state.ledger.tip().epoch.next()..);
+        self.state.verdicts.awaits(serial)
+            || new.any(|(_, verdict)| verdict.state_of(serial) != WorkerState::Stopped)
     }
 
-    /// Removes a worker that is known to have ended, and counts it as stopped everywhere.
-    pub fn remove_entry(&mut self, entry: &Entry) {
-        for epoch in self.owed_by(entry.serial) {
-            self.verdict(epoch).raise(entry.serial, WorkerState::Stopped);
-        }
-        self.touched_serials.insert(entry.serial);
-        self.change(Change::Delete(Key::Entry(entry.serial)));
+    /// For a worker that is known to have ended. See [`departures`].
+    pub fn depart(&mut self, departure: Departure<'a>) {
+        self.touched_serials.insert(departure.entry.serial);
+        self.departing.insert(departure.entry.serial, departure);
+    }
+
+    /// Comes after everything else that raises a verdict.
+    pub fn settle_departures(&mut self) {
+        let departing = std::mem::take(&mut self.departing);
+        departures::settle(self, &departing);
+    }
+
+    /// No verdict may be left waiting for it.
+    pub fn remove_entry(&mut self, serial: Serial) {
+        self.touched_serials.insert(serial);
+        self.change(Change::Delete(Key::Entry(serial)));
     }
 
     pub fn finish(self) -> Vec<Change> {
-        let Self { state, counters, verdicts, mut changes, .. } = self;
-        let raised =
-            verdicts.into_values().filter(|t| state.verdict(t.epoch).is_none_or(|old| **old != *t));
-        changes.extend(raised.map(|verdict| Change::Put(Row::Verdict(verdict.into()))));
+        let Self { state, counters, verdicts, late_proofs, mut changes, .. } = self;
+        let is_news =
+            |new: &StoredVerdict| state.verdicts.row(new.epoch).is_none_or(|old| **old != *new);
+        let raised = verdicts.into_values().filter(is_news).map(|it| Row::Verdict(it.into()));
+        let late = late_proofs.into_values().map(|it| Row::LateProof(it.into()));
+        changes.extend(raised.chain(late).map(Change::Put));
         if counters != state.counters {
             changes.push(Change::Put(Row::Counters(counters)));
         }

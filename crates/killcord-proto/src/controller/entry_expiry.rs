@@ -1,11 +1,11 @@
 //! What silence does to an entry: it is closed, then lost, then forgotten. It is never just deleted.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::Config;
 use super::contributors::{Commit, Contributor};
 use super::draft::Draft;
+use super::timers::Timers;
 use crate::base::ids::{Serial, WorkerId};
 use crate::base::limits;
 use crate::base::time::{BootTime, wait_out};
@@ -14,23 +14,29 @@ use crate::store::roster::{Entry, Presence};
 use crate::store::rows::{Change, Key, Row};
 use crate::store::state::State;
 
-/// A sweep reads every timer, so sweeps are kept at least this far apart.
+/// Entries that fall due at about the same time share a write.
 const BETWEEN_SWEEPS: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct EntryExpiry {
     /// When each entry takes its next step, if it is still as it was when the timer was set. An
     /// open entry has a timer only at the controllers that have served it.
-    due: BTreeMap<Serial, BootTime>,
-    /// When each remembered goodbye may be dropped, the oldest first.
-    goodbyes: VecDeque<(BootTime, WorkerId)>,
-    sweep_at: BootTime,
+    entries: Timers<Serial>,
+    /// When each remembered goodbye may be dropped.
+    goodbyes: Timers<WorkerId>,
+    /// Goodbyes are dropped this late and together, so that steady turnover makes few writes.
+    goodbyes_wait: Duration,
+    not_before: BootTime,
 }
 
 impl EntryExpiry {
     pub fn new(state: &State, config: &Config, now: BootTime) -> Self {
-        let mut expiry =
-            Self { due: BTreeMap::new(), goodbyes: VecDeque::new(), sweep_at: BootTime::NEVER };
+        let mut expiry = Self {
+            entries: Timers::default(),
+            goodbyes: Timers::default(),
+            goodbyes_wait: config.max_lease / 4,
+            not_before: BootTime::AT_ONCE,
+        };
         for entry in state.roster.entries() {
             // Whoever served it before may be gone, and closing an entry is always safe.
             expiry.on_entry_stored(entry, true, config, now);
@@ -45,15 +51,10 @@ impl EntryExpiry {
         self.close_at(entry, now + entry.spec.lease());
     }
 
-    pub fn close_at(&mut self, entry: &Entry, due: BootTime) {
+    fn close_at(&mut self, entry: &Entry, due: BootTime) {
         if entry.presence == Presence::Open && !entry.kept_for_verdict {
-            self.set(entry.serial, due);
+            self.entries.set(entry.serial, due);
         }
-    }
-
-    fn set(&mut self, serial: Serial, due: BootTime) {
-        self.due.insert(serial, due);
-        self.sweep_at = self.sweep_at.min(due);
     }
 
     /// The timer starts afresh every time, so an entry that was reopened in between is never declared
@@ -65,66 +66,53 @@ impl EntryExpiry {
         config: &Config,
         now: BootTime,
     ) {
-        self.due.remove(&entry.serial);
+        self.entries.remove(entry.serial);
         match entry.presence {
-            _ if entry.kept_for_verdict => self.set(entry.serial, now + config.forget_after),
+            _ if entry.kept_for_verdict => {
+                self.entries.set(entry.serial, now + config.forget_after)
+            }
             Presence::Open if served_here => self.heard_from(entry, now),
             Presence::Open => {}
-            Presence::Closed => self.set(entry.serial, now + wait_out(entry.spec.authority())),
+            Presence::Closed => {
+                self.entries.set(entry.serial, now + wait_out(entry.spec.authority()))
+            }
             Presence::Lost if entry.has_external_work => {}
-            Presence::Lost => self.set(entry.serial, now + config.forget_after),
+            Presence::Lost => self.entries.set(entry.serial, now + config.forget_after),
         }
     }
 
     fn on_goodbye_stored(&mut self, id: WorkerId, config: &Config, now: BootTime) {
-        let expires = now + wait_out(config.max_lease);
-        self.goodbyes.push_back((expires, id));
-        self.sweep_at = self.sweep_at.min(sweep_for_goodbye(expires, config));
+        self.goodbyes.set(id, now + wait_out(config.max_lease));
     }
 
-    /// Returns when the next entry is due.
-    fn sweep_entries(&mut self, draft: &mut Draft) -> BootTime {
+    fn sweep_entries(&mut self, draft: &mut Draft) {
         let (state, now) = (draft.state, draft.now.boot);
-        let room = draft.len() + limits::ROSTER_CHANGES_PER_WRITE;
-        let (mut forgotten, mut next) = (Vec::new(), BootTime::NEVER);
-        for (&serial, due) in &mut self.due {
+        let due: Vec<_> = self.entries.due(now).take(limits::ROSTER_CHANGES_PER_WRITE).collect();
+        let mut forgotten = Vec::new();
+        for serial in due {
             let entry = state.roster.get(serial).expect("a timer goes with its entry");
-            if *due <= now && draft.len() < room && !draft.has_touched(entry.id) {
-                match take_step(draft, entry) {
-                    Step::Taken => {}
-                    Step::Forgotten => forgotten.push(entry.spec.name.clone()),
-                    Step::PutOff => *due = now + draft.config.forget_after,
-                }
+            if draft.has_touched(entry.id) {
+                continue;
             }
-            next = next.min(*due);
+            match take_step(draft, entry) {
+                Step::Taken => {}
+                Step::Forgotten => forgotten.push(entry.spec.name.clone()),
+                Step::PutOff => self.entries.set(serial, now + draft.config.forget_after),
+            }
         }
         if !forgotten.is_empty() {
             let author = Author::controller("lost for longer than --forget-after");
             draft.record(Event::Forget { workers: forgotten, automatic: true }, author);
         }
-        next
     }
 
-    /// Returns when to sweep them again.
-    fn sweep_goodbyes(&mut self, draft: &mut Draft) -> BootTime {
-        let (state, now) = (draft.state, draft.now.boot);
-        while self.goodbyes.front().is_some_and(|(_, id)| !state.goodbyes.contains(id)) {
-            self.goodbyes.pop_front();
-        }
-        let expired = self.goodbyes.iter().take_while(|(expires, _)| *expires <= now);
-        for (_, id) in expired.take(limits::ROSTER_CHANGES_PER_WRITE) {
-            if state.goodbyes.contains(id) && !draft.has_touched(*id) {
-                draft.change(Change::Delete(Key::Goodbye(*id)));
+    fn sweep_goodbyes(&self, draft: &mut Draft) {
+        for id in self.goodbyes.due(draft.now.boot).take(limits::ROSTER_CHANGES_PER_WRITE) {
+            if !draft.has_touched(id) {
+                draft.change(Change::Delete(Key::Goodbye(id)));
             }
         }
-        let oldest = self.goodbyes.front();
-        oldest.map_or(BootTime::NEVER, |(expires, _)| sweep_for_goodbye(*expires, draft.config))
     }
-}
-
-/// Goodbyes are dropped late and together, so that steady turnover makes few writes.
-fn sweep_for_goodbye(expires: BootTime, config: &Config) -> BootTime {
-    expires + config.max_lease / 4
 }
 
 enum Step {
@@ -134,10 +122,10 @@ enum Step {
 }
 
 fn take_step(draft: &mut Draft, entry: &Entry) -> Step {
-    let is_named_by_a_verdict = !draft.owed_by(entry.serial).is_empty();
+    let is_named_by_a_verdict = draft.awaits(entry.serial);
     match entry.presence {
         _ if entry.kept_for_verdict && is_named_by_a_verdict => return Step::PutOff,
-        _ if entry.kept_for_verdict => draft.remove_entry(entry),
+        _ if entry.kept_for_verdict => draft.remove_entry(entry.serial),
         Presence::Open => draft.put_entry(Entry { presence: Presence::Closed, ..entry.clone() }),
         Presence::Closed => draft.put_entry(Entry { presence: Presence::Lost, ..entry.clone() }),
         // It is silent for as long as its tree is frozen, and may be in mid-action. If it dies, its
@@ -148,7 +136,7 @@ fn take_step(draft: &mut Draft, entry: &Entry) -> Step {
             return Step::Forgotten;
         }
         Presence::Lost => {
-            draft.remove_entry(entry);
+            draft.remove_entry(entry.serial);
             return Step::Forgotten;
         }
     }
@@ -161,17 +149,18 @@ impl Contributor for EntryExpiry {
         for change in commit.changes {
             match change {
                 Change::Put(Row::Entry(entry)) => {
-                    let served_here =
-                        commit.began_here.is_some() || commit.sessions.is_subscribed(entry.serial);
+                    let served_here = commit.began_here.is_some()
+                        || commit.sessions.subscribed().contains(entry.serial);
                     self.on_entry_stored(entry, served_here, config, now);
                 }
-                Change::Delete(Key::Entry(serial)) => _ = self.due.remove(serial),
+                Change::Delete(Key::Entry(serial)) => self.entries.remove(*serial),
+                Change::Delete(Key::Goodbye(id)) => self.goodbyes.remove(*id),
                 Change::Put(Row::Goodbye(id)) => self.on_goodbye_stored(*id, config, now),
                 Change::Put(Row::Token(token)) if token.revoked => {
-                    for entry in commit.state.roster.entries() {
-                        if entry.token == token.id {
-                            self.close_at(entry, now);
-                        }
+                    let (roster, workers) =
+                        (&commit.state.roster, commit.state.roster.workers_of(token.id));
+                    for entry in workers.iter().filter_map(|serial| roster.get(serial)) {
+                        self.close_at(entry, now);
                     }
                 }
                 _ => {}
@@ -180,14 +169,24 @@ impl Contributor for EntryExpiry {
     }
 
     fn due_at(&self) -> BootTime {
-        self.sweep_at
+        self.entries
+            .next_at()
+            .min(self.goodbyes.next_at() + self.goodbyes_wait)
+            .max(self.not_before)
     }
 
     fn contribute(&mut self, draft: &mut Draft) {
-        let now = draft.now.boot;
-        if now >= self.sweep_at {
-            let next = self.sweep_entries(draft).min(self.sweep_goodbyes(draft));
-            self.sweep_at = next.max(now + BETWEEN_SWEEPS);
+        let (roster, now) = (&draft.state.roster, draft.now.boot);
+        // The controller that served it may be gone, and then nobody else has a timer for it.
+        for serial in (&draft.lapsed - roster.lost()).iter() {
+            if let Some(entry) = roster.get(serial).filter(|_| !self.entries.has(serial)) {
+                self.close_at(entry, now);
+            }
+        }
+        if now >= self.due_at() {
+            self.sweep_entries(draft);
+            self.sweep_goodbyes(draft);
+            self.not_before = now + BETWEEN_SWEEPS;
         }
     }
 }

@@ -5,19 +5,29 @@
 //! it reports comes from committed writes, so any number of controllers can share one store.
 //!
 //! A renewal goes through `workers`, `barriers` and `admission`. A stop goes through `writer`,
-//! `commands`, `writing` and `sessions`, and its answers go to `judge`.
+//! `commands`, `writing` and `pushes`, and its answers go to `judge`.
+//!
+//! No call does more than a slice of any work, so that renewals are never kept waiting. What takes
+//! longer is done in several writes, or on a copy of the state: see [`Moment`] and [`CatchUp`].
 
 mod admission;
+mod archiver;
 mod barriers;
+mod catch_up;
 mod commands;
 mod contributors;
+mod departures;
 mod draft;
 mod entry_expiry;
 mod judge;
+mod lanes;
+mod pushes;
 mod reader;
 mod roster_requests;
 mod secret_expiry;
 mod sessions;
+mod shares;
+mod timers;
 mod workers;
 mod writer;
 mod writing;
@@ -28,14 +38,16 @@ use std::time::Duration;
 
 pub use self::barriers::BarrierId;
 use self::barriers::{Barriers, Released, Waiter};
+pub use self::catch_up::CatchUp;
 pub use self::commands::{Command, Outcome, Request};
 use self::contributors::Contributors;
-pub use self::reader::Reader;
+use self::pushes::Pushes;
+pub use self::reader::{Moment, Reader};
 pub use self::sessions::ConnectionId;
 use self::sessions::Sessions;
 use self::writer::{Origin, Writer};
 use crate::base::head::Head;
-use crate::base::ids::{Digest, Epoch, Revision};
+use crate::base::ids::{Epoch, Revision};
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::time::{BootTime, Now};
@@ -51,6 +63,9 @@ pub struct Config {
     pub max_lease: Duration,
     pub forget_after: Duration,
     pub entries_per_token: usize,
+    /// How many commands go in a write, and how many records in a frame or an archive. Only tests
+    /// change it, to reach those limits with a few records.
+    pub slice: usize,
 }
 
 impl Default for Config {
@@ -59,6 +74,7 @@ impl Default for Config {
             max_lease: Duration::from_secs(60),
             forget_after: Duration::from_secs(3600),
             entries_per_token: limits::DEFAULT_ENTRIES_PER_TOKEN,
+            slice: limits::NOTICES_PER_FRAME,
         }
     }
 }
@@ -71,6 +87,8 @@ pub struct RequestId(pub u64);
 pub enum Output {
     Send(ConnectionId, ToWorker),
     Close(ConnectionId),
+    /// Send its frames as the worker reads them, then call [`Controller::on_caught_up`].
+    CatchUp(Box<CatchUp>),
     /// Make this write, then call [`Controller::on_write_ended`]. One is in flight at a time.
     Write(Arc<Write>),
     /// Begin a barrier now, then call [`Controller::on_barrier_ended`].
@@ -80,6 +98,8 @@ pub enum Output {
     Appended(Arc<Record>),
     /// For those who wait on this verdict.
     VerdictChanged(Epoch),
+    /// For those who wait on any: a late proof does not say which it raises.
+    AnyVerdictChanged,
     /// For the log: why this controller has stopped serving.
     Damaged(Damage),
 }
@@ -98,6 +118,7 @@ pub struct Controller {
     unsaved_halt: Option<Head>,
 
     sessions: Sessions,
+    pushes: Pushes,
     barriers: Barriers,
     writer: Writer,
     contributors: Contributors,
@@ -114,7 +135,8 @@ impl Controller {
             damage: None,
             signed_head: None,
             unsaved_halt: None,
-            sessions: Sessions::new(),
+            sessions: Sessions::default(),
+            pushes: Pushes::default(),
             barriers: Barriers::default(),
             writer: Writer::default(),
             outputs: VecDeque::new(),
@@ -125,15 +147,10 @@ impl Controller {
         &self.state
     }
 
-    /// The queries, as the holder of the secret with this hash may ask them.
-    pub fn reader(&self, credential: Digest, now: Now) -> Result<Reader<'_>, Problem> {
-        Ok(Reader::new(self, self.state.caller(credential)?, now))
-    }
-
-    /// The ages of the stops in force that are not yet `stopped`, oldest first.
-    pub fn unconfirmed_stops(&self, now: BootTime) -> impl Iterator<Item = Duration> {
-        let open = self.contributors.judge.open(now);
-        open.filter(|(epoch, _)| self.state.ledger.is_stop_in_force(*epoch)).map(|(_, age)| age)
+    /// A copy of all that queries need. Taking it costs the same whatever the state holds.
+    pub fn moment(&self, now: Now) -> Moment {
+        let (state, clocks) = (self.state.clone(), self.contributors.judge.clocks.clone());
+        Moment { state, clocks, unavailable_reason: self.unavailable_reason(), now }
     }
 
     /// Why no lease would be given even after a barrier.
@@ -191,8 +208,8 @@ impl Controller {
     fn serve_released(&mut self, now: BootTime) {
         while let Some(released) = self.barriers.release(self.state.revision) {
             match released {
-                Released::Renewal(renewal) => self.serve_renewal(renewal, now),
-                Released::Command(queued) => self.writer.retry_fresh(queued),
+                Released::Renewal(renewal) => self.serve_renewal(renewal, None, now),
+                Released::Command(queued) => self.writer.retry_fresh(*queued),
                 Released::Reader(id) => self.respond(Origin::Request(id), Ok(Outcome::Current)),
             }
         }
@@ -214,7 +231,9 @@ impl Controller {
 
     /// Starts over from `state`, as after a restart, but keeps the stops that it has yet to save.
     /// `rolled_back` is whether the store is known to have lost writes that this controller saw.
-    pub fn on_reload(&mut self, state: State, rolled_back: bool, now: Now) {
+    ///
+    /// Returns the old state, which may take a while to free.
+    pub fn on_reload(&mut self, state: State, rolled_back: bool, now: Now) -> State {
         let problem = Code::Unavailable.because("the controller has reloaded its state");
         for waiter in self.barriers.abandon() {
             self.refuse_waiter(waiter, &problem);
@@ -229,6 +248,7 @@ impl Controller {
         self.writer = old.writer.after_reload();
         self.outputs = old.outputs;
         self.unsaved_halt = must_halt.then_some(head);
+        old.state
     }
 
     fn head(&mut self) -> Head {
@@ -243,24 +263,20 @@ impl Controller {
     }
 
     pub fn wake_at(&self) -> BootTime {
-        let lapse_at = self.contributors.judge.lapse_at();
-        self.barriers.wake_at().min(self.sessions.silence_at()).min(lapse_at).min(self.write_at())
+        let push_at = self.pushes.wake_at();
+        self.barriers.wake_at().min(self.sessions.silence_at()).min(push_at).min(self.write_at())
     }
 
     pub fn poll(&mut self, now: Now) -> Option<Output> {
         // Pushes go first: a stop's worker should hear of it before its sender does.
-        if let Some(output) = self.next_push().or_else(|| self.outputs.pop_front()) {
+        if let Some(output) = self.next_push(now.boot).or_else(|| self.outputs.pop_front()) {
             return Some(output);
         }
         if now.boot < self.wake_at() {
             return None;
         }
-        for connection in self.sessions.remove_silent(now.boot) {
+        while let Some(connection) = self.sessions.remove_silent(now.boot) {
             self.outputs.push_back(Output::Close(connection));
-        }
-        let Contributors { judge, entry_expiry, .. } = &mut self.contributors;
-        for lapsed in judge.lapse_overdue(&self.state, now.boot) {
-            entry_expiry.close_at(lapsed, now.boot);
         }
         if now.boot >= self.write_at() {
             self.begin_write(now);

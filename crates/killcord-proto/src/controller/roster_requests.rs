@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::admission::{self, Admission, Parting};
 use super::barriers::Fresh;
 use super::contributors::{Commit, Contributor};
+use super::departures::Departure;
 use super::draft::Draft;
 use super::workers::{PendingGoodbye, PendingRenewal};
 use crate::base::ids::WorkerId;
@@ -33,13 +34,23 @@ impl RosterRequests {
         std::mem::take(&mut self.0)
     }
 
+    /// Those that the last write may have dealt with.
+    pub fn take_first(&mut self) -> Vec<RosterRequest> {
+        self.0.drain(..self.0.len().min(limits::ROSTER_CHANGES_PER_WRITE)).collect()
+    }
+
+    /// Gives back their places to those that were pushed again after [`Self::take_first`].
+    pub fn move_to_front(&mut self, last: usize) {
+        self.0.rotate_right(last);
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }
 }
 
 impl Contributor for RosterRequests {
-    /// The controller takes them all after each write, and puts back those that still need one.
+    /// The controller takes the first after each write, and puts back those that still need one.
     fn on_committed(&mut self, _: &Commit) {}
 
     fn due_at(&self) -> BootTime {
@@ -73,7 +84,7 @@ fn draft_join(draft: &mut Draft, id: WorkerId, caller: Caller, join: &Join) {
     let (state, token) = (draft.state, caller.token.id);
     let joined_in_draft = draft.joins_per_token.get(&token).copied().unwrap_or(0);
     if join.replaces.is_some_and(|old| draft.has_touched(old))
-        || state.roster.entries_of(token) + joined_in_draft >= draft.config.entries_per_token
+        || state.roster.workers_of(token).len() + joined_in_draft >= draft.config.entries_per_token
     {
         return;
     }
@@ -108,9 +119,10 @@ fn draft_goodbye(draft: &mut Draft, goodbye: PendingGoodbye) {
     }
     match admission::goodbye(draft.state, goodbye) {
         Parting::Remove(entry) => {
-            draft.remove_entry(entry);
+            draft.depart(Departure { entry, is_forgotten: false });
             // Its own join may yet arrive a second time, and would leave a lost entry.
-            if draft.state.goodbyes.len() < limits::REMEMBERED_GOODBYES {
+            let goodbyes = &draft.state.goodbyes;
+            if goodbyes.len() < limits::REMEMBERED_GOODBYES && !goodbyes.contains(&entry.id) {
                 draft.remember_goodbye(goodbye.entry);
             }
         }

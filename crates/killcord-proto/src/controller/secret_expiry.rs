@@ -2,10 +2,9 @@
 //!
 //! It takes a write, so that all controllers agree on which secrets are valid.
 
-use std::collections::BTreeMap;
-
 use super::contributors::{Commit, Contributor};
 use super::draft::Draft;
+use super::timers::Timers;
 use crate::base::ids::{Digest, TokenId};
 use crate::base::time::{BootTime, Now};
 use crate::store::record::{Author, Event};
@@ -15,11 +14,11 @@ use crate::store::tokens::Token;
 
 /// When each old secret ends, by token.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct SecretExpiry(BTreeMap<(TokenId, Digest), BootTime>);
+pub(super) struct SecretExpiry(Timers<(TokenId, Digest)>);
 
 impl SecretExpiry {
     pub fn new(state: &State, now: Now) -> Self {
-        let mut expiry = Self(BTreeMap::new());
+        let mut expiry = Self(Timers::default());
         for token in state.tokens.all() {
             expiry.on_stored(token, now);
         }
@@ -29,11 +28,17 @@ impl SecretExpiry {
     /// The stated end is a wall time, since it must outlast restarts. It is read once, and a wrong
     /// clock moves it only by that clock's error.
     fn on_stored(&mut self, token: &Token, now: Now) {
-        self.0.retain(|(id, hash), _| {
-            *id != token.id || token.old_secrets.iter().any(|old| old.hash == *hash)
-        });
+        let known =
+            self.0.keys_from((token.id, Digest::ZERO)).take_while(|(id, _)| *id == token.id);
+        for key @ (_, hash) in known.collect::<Vec<_>>() {
+            if token.old_secrets.iter().all(|old| old.hash != hash) {
+                self.0.remove(key);
+            }
+        }
         for old in &token.old_secrets {
-            self.0.entry((token.id, old.hash)).or_insert(now.boot + old.until.since(now.wall));
+            if !self.0.has((token.id, old.hash)) {
+                self.0.set((token.id, old.hash), now.boot + old.until.since(now.wall));
+            }
         }
     }
 }
@@ -48,11 +53,11 @@ impl Contributor for SecretExpiry {
     }
 
     fn due_at(&self) -> BootTime {
-        self.0.values().copied().min().unwrap_or(BootTime::NEVER)
+        self.0.next_at()
     }
 
     fn contribute(&mut self, draft: &mut Draft) {
-        let Some((&(id, hash), _)) = self.0.iter().find(|(_, end)| **end <= draft.now.boot) else {
+        let Some((id, hash)) = self.0.due(draft.now.boot).next() else {
             return;
         };
         let mut token = draft.state.tokens.get(id).expect("tokens are never deleted").clone();

@@ -1,17 +1,19 @@
 //! The workers' connections, and the connection to which each entry's records are pushed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::barriers::Fresh;
+use super::timers::Timers;
+use super::workers::PendingRenewal;
 use crate::base::format::Understands;
 use crate::base::ids::{Digest, Epoch, Serial, WorkerId};
+use crate::base::set::Serials;
 use crate::base::time::BootTime;
 use crate::store::notices::Peer;
 
 /// How long a connection may stay without having shown an entry of its own.
 const FIRST_RENEWAL_TIMEOUT: Duration = Duration::from_secs(5);
-/// Looking for silence reads every session, so looks are kept at least this far apart.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 
 /// Chosen by the caller, and never used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,7 +25,12 @@ pub(super) struct Session {
     pub peer: Peer,
     /// Its renewals and goodbyes that have yet to be dealt with.
     pub queued: usize,
-    silent_at: BootTime,
+    /// It came without a view, and has yet to be sent a whole one.
+    pub is_joining: bool,
+    /// Set from an [`super::Output::CatchUp`] until its end. Nothing else is pushed meanwhile.
+    pub is_catching_up: bool,
+    /// The newest renewal, which gets its lease at that end.
+    pub parked: Option<Fresh<PendingRenewal>>,
     /// The entry that it last renewed, and that entry's lease.
     serves: Option<(Serial, Duration)>,
 }
@@ -34,33 +41,38 @@ pub(super) struct Subscription {
     pub entry: WorkerId,
     /// The number of the renewal that made it.
     pub renewal: u64,
+    /// What that renewal said that the worker had.
+    pub had: Epoch,
     pub sent_through: Epoch,
+    /// The last record pushed that the worker will answer.
+    pub to_answer: Epoch,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Sessions {
     sessions: BTreeMap<ConnectionId, Session>,
     subscriptions: BTreeMap<Serial, Subscription>,
-    /// Those whom a committed record concerns, and who may not have been sent it.
-    pending_pushes: VecDeque<Serial>,
-    /// No session falls silent before this.
-    silence_at: BootTime,
+    subscribed: Serials,
+    silences: Timers<ConnectionId>,
 }
 
 impl Sessions {
-    pub fn new() -> Self {
-        let (sessions, subscriptions, pending_pushes) = Default::default();
-        Self { sessions, subscriptions, pending_pushes, silence_at: BootTime::NEVER }
-    }
-
     pub fn open(&mut self, connection: ConnectionId, credential: Digest, now: BootTime) {
-        let silent_at = now + FIRST_RENEWAL_TIMEOUT;
         let peer = Peer { credential, understands: Understands::of(&[]) };
-        self.sessions.insert(connection, Session { peer, queued: 0, silent_at, serves: None });
-        self.silence_at = self.silence_at.min(silent_at);
+        let session = Session {
+            peer,
+            queued: 0,
+            is_joining: false,
+            is_catching_up: false,
+            parked: None,
+            serves: None,
+        };
+        self.sessions.insert(connection, session);
+        self.silences.set(connection, now + FIRST_RENEWAL_TIMEOUT);
     }
 
     pub fn remove(&mut self, connection: ConnectionId) {
+        self.silences.remove(connection);
         if let Some(Session { serves: Some((serial, _)), .. }) = self.sessions.remove(&connection) {
             self.unsubscribe(serial, connection);
         }
@@ -78,20 +90,20 @@ impl Sessions {
     pub fn heard_on(&mut self, connection: ConnectionId, now: BootTime) -> Option<&mut Session> {
         let session = self.sessions.get_mut(&connection)?;
         if let Some((_, lease)) = session.serves {
-            session.silent_at = now + lease;
+            self.silences.set(connection, now + lease);
         }
         Some(session)
     }
 
     pub fn subscribe(&mut self, serial: Serial, new: Subscription, lease: Duration, now: BootTime) {
         let Some(session) = self.sessions.get_mut(&new.connection) else { return };
-        session.silent_at = now + lease;
-        self.silence_at = self.silence_at.min(session.silent_at);
+        self.silences.set(new.connection, now + lease);
         if let Some((former, _)) = session.serves.replace((serial, lease))
             && former != serial
         {
             self.unsubscribe(former, new.connection);
         }
+        self.subscribed.insert(serial);
         let current = self.subscriptions.entry(serial).or_insert(new);
         // A late renewal on an abandoned connection must not draw the pushes back to it.
         if current.connection == new.connection || current.renewal <= new.renewal {
@@ -102,48 +114,43 @@ impl Sessions {
     fn unsubscribe(&mut self, serial: Serial, from: ConnectionId) {
         if self.subscriptions.get(&serial).is_some_and(|current| current.connection == from) {
             self.subscriptions.remove(&serial);
+            self.subscribed.remove(serial);
         }
     }
 
     pub fn unsubscribe_all(&mut self) {
         self.subscriptions.clear();
+        self.subscribed = Serials::default();
     }
 
-    pub fn is_subscribed(&self, serial: Serial) -> bool {
-        self.subscriptions.contains_key(&serial)
+    pub fn subscribed(&self) -> &Serials {
+        &self.subscribed
     }
 
-    pub fn queue_pushes(&mut self, concerned: Vec<Serial>) {
-        self.pending_pushes.extend(concerned);
-    }
-
-    /// The next entry that is owed a push, and is subscribed here.
-    pub fn next_pending_push(&mut self) -> Option<(Serial, &mut Subscription, &Session)> {
-        let mut serial = self.pending_pushes.pop_front()?;
-        while !self.is_subscribed(serial) {
-            serial = self.pending_pushes.pop_front()?;
-        }
+    pub fn subscription(&mut self, serial: Serial) -> Option<(&mut Subscription, &Session)> {
         let subscription = self.subscriptions.get_mut(&serial)?;
         let session = &self.sessions[&subscription.connection];
-        Some((serial, subscription, session))
+        Some((subscription, session))
+    }
+
+    /// The subscription whose pushes go to this connection.
+    pub fn subscription_on(
+        &mut self,
+        connection: ConnectionId,
+    ) -> Option<(Serial, &mut Subscription)> {
+        let (serial, _) = self.sessions.get(&connection)?.serves?;
+        let subscription = self.subscriptions.get_mut(&serial)?;
+        (subscription.connection == connection).then_some((serial, subscription))
     }
 
     pub fn silence_at(&self) -> BootTime {
-        self.silence_at
+        self.silences.next_at()
     }
 
-    /// Returns the connections to close.
-    pub fn remove_silent(&mut self, now: BootTime) -> Vec<ConnectionId> {
-        if now < self.silence_at {
-            return Vec::new();
-        }
-        let silent = self.sessions.iter().filter(|(_, session)| session.silent_at <= now);
-        let silent: Vec<_> = silent.map(|(connection, _)| *connection).collect();
-        for &connection in &silent {
-            self.remove(connection);
-        }
-        let next = self.sessions.values().map(|session| session.silent_at).min();
-        self.silence_at = next.map_or(BootTime::NEVER, |next| next.max(now + BETWEEN_LOOKS));
-        silent
+    /// Returns a connection to close.
+    pub fn remove_silent(&mut self, now: BootTime) -> Option<ConnectionId> {
+        let silent = self.silences.due(now).next()?;
+        self.remove(silent);
+        Some(silent)
     }
 }

@@ -1,17 +1,20 @@
 //! The commands that wait for a write, and the one write that is in flight.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::RequestId;
 use super::commands::{Command, Outcome, Request};
+use super::lanes::{Lane, Lanes};
+use super::{Config, RequestId};
 use crate::base::ids::Revision;
-use crate::base::limits;
+use crate::base::problem::Problem;
 use crate::base::time::BootTime;
 use crate::store::rows::Write;
+use crate::store::state::State;
 
 const RETRY_AFTER_FAILURE: Duration = Duration::from_millis(200);
+/// Stops go first, but a flood of them lets another command by once it has waited this long.
+const OTHERS_GIVE_WAY: Duration = Duration::from_millis(100);
 /// A resume must not take effect long after its sender has given up. A stop may.
 const OTHER_COMMANDS_EXPIRE: Duration = Duration::from_secs(10);
 
@@ -28,14 +31,23 @@ pub(super) enum Origin {
 pub(super) struct Queued {
     pub origin: Origin,
     pub request: Request,
+    pub lane: Lane,
+    pub cost: Duration,
     arrived: BootTime,
     /// The state has been current since it arrived, so an answer that needs no write can be given.
     pub is_fresh: bool,
 }
 
 impl Queued {
-    pub fn new(id: RequestId, request: Request, now: BootTime) -> Self {
-        Self { origin: Origin::Request(id), request, arrived: now, is_fresh: false }
+    pub fn new(
+        id: RequestId,
+        request: Request,
+        state: &State,
+        config: &Config,
+        now: BootTime,
+    ) -> Self {
+        let (lane, cost) = Lane::of(&request, state, config);
+        Self { origin: Origin::Request(id), request, lane, cost, arrived: now, is_fresh: false }
     }
 
     fn is_restriction(&self) -> bool {
@@ -59,8 +71,10 @@ pub(super) struct InFlight {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Writer {
     /// Stops and pauses have a queue of their own, which goes first.
-    restrictions: VecDeque<Queued>,
-    others: VecDeque<Queued>,
+    restrictions: Lanes,
+    others: Lanes,
+    /// The last write was one that nothing else could share.
+    pub was_sealed: bool,
     /// How many commands, queued or in flight, are [`Origin::Unsaved`].
     unsaved: usize,
     in_flight: Option<InFlight>,
@@ -76,8 +90,15 @@ impl Writer {
         self.unsaved > 0
     }
 
-    pub fn has_commands(&self) -> bool {
-        !self.restrictions.is_empty() || !self.others.is_empty()
+    /// When a command may next be drafted.
+    pub fn commands_at(&self) -> BootTime {
+        self.restrictions_at().min(self.others.ready_at())
+    }
+
+    /// The fleet is held while a stop is unsaved, so that is no time for pacing.
+    fn restrictions_at(&self) -> BootTime {
+        let is_urgent = self.has_unsaved_restriction() && !self.restrictions.is_empty();
+        if is_urgent { BootTime::AT_ONCE } else { self.restrictions.ready_at() }
     }
 
     /// When the next write may begin, given the revision of the controller's state.
@@ -93,22 +114,32 @@ impl Writer {
         self.last_begun.filter(|(tried, _)| *tried == revision).map(|(_, at)| at)
     }
 
-    /// Returns whether there was room.
-    pub fn push(&mut self, queued: Queued) -> bool {
+    pub fn push(&mut self, queued: Queued) -> Result<(), Problem> {
         let queue = self.queue_for(&queued);
-        if queue.len() >= limits::QUEUED_COMMANDS {
-            return false;
-        }
+        queue.require_room(&queued)?;
         queue.push_back(queued);
-        true
+        Ok(())
     }
 
     pub fn retry_fresh(&mut self, queued: Queued) {
         self.queue_for(&queued).push_back(Queued { is_fresh: true, ..queued });
     }
 
-    pub fn pop(&mut self) -> Option<Queued> {
-        self.restrictions.pop_front().or_else(|| self.others.pop_front())
+    pub fn pop(&mut self, is_first: bool, now: BootTime) -> Option<Queued> {
+        let other = self.others.peek().filter(|_| self.others.ready_at() <= now);
+        let has_given_way = other.is_some_and(|it| now.since(it.arrived) > OTHERS_GIVE_WAY);
+        let goes_first = has_given_way && is_first && !self.was_sealed && self.unsaved == 0;
+        if self.restrictions_at() <= now && !goes_first {
+            return self.restrictions.pop();
+        }
+        other.is_some().then(|| self.others.pop())?
+    }
+
+    /// The command has made a record, of which the fleet will have to be told.
+    pub fn charge(&mut self, queued: &Queued, now: BootTime) {
+        if queued.origin != Origin::Unsaved {
+            self.queue_for(queued).pace.spend(queued.cost, now);
+        }
     }
 
     pub fn put_back(&mut self, commands: Vec<Queued>) {
@@ -117,7 +148,7 @@ impl Writer {
         }
     }
 
-    fn queue_for(&mut self, queued: &Queued) -> &mut VecDeque<Queued> {
+    fn queue_for(&mut self, queued: &Queued) -> &mut Lanes {
         if queued.is_restriction() { &mut self.restrictions } else { &mut self.others }
     }
 
@@ -146,7 +177,7 @@ impl Writer {
     pub fn on_unknown_outcome(&mut self, failed: InFlight, now: BootTime) -> Vec<Origin> {
         self.not_before = now + RETRY_AFTER_FAILURE;
         // Stops that were next in line have failed to be saved just as much.
-        let in_line = std::mem::take(&mut self.restrictions);
+        let in_line: Vec<_> = std::iter::from_fn(|| self.restrictions.pop()).collect();
         let mut senders = Vec::new();
         for queued in failed.commands.into_iter().map(|(queued, _)| queued).chain(in_line) {
             senders.push(queued.origin);

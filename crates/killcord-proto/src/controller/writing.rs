@@ -1,6 +1,5 @@
 //! A write's path: drafting it, hearing how it ended, and applying it once it is committed.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::barriers::Waiter;
@@ -8,19 +7,16 @@ use super::commands::{self, Command, Decision, Outcome, Request};
 use super::contributors::{Commit, Contributor};
 use super::draft::Draft;
 use super::roster_requests::RosterRequest;
+use super::shares::Budget;
 use super::writer::{Origin, Queued, Writer};
 use super::{Controller, Output, RequestId};
-use crate::base::ids::Serial;
-use crate::base::limits;
+
 use crate::base::problem::{Code, Problem};
 use crate::base::role::Permission;
 use crate::base::time::{BootTime, Now, millis};
 use crate::store::damage::Damage;
-use crate::store::record::Record;
-use crate::store::rows::{Change, Row, Write, Written};
-use crate::store::state::State;
 
-const COMMANDS_PER_WRITE: usize = 256;
+use crate::store::rows::{Change, Row, Write, Written};
 
 /// What has become of the commands that were taken for a draft.
 #[derive(Default)]
@@ -43,11 +39,10 @@ impl Controller {
         {
             return self.respond(Origin::Request(id), Err(forbidden));
         }
-        let has_room = self.writer.push(Queued::new(id, request, now));
-        if !has_room {
-            let most = limits::QUEUED_COMMANDS;
-            let why = format!("{most} commands are already waiting for the store");
-            self.respond(Origin::Request(id), Err(Code::Limit.because(why)));
+        if let Err(full) =
+            self.writer.push(Queued::new(id, request, &self.state, &self.config, now))
+        {
+            self.respond(Origin::Request(id), Err(full));
         }
     }
 
@@ -55,15 +50,15 @@ impl Controller {
         if self.damage.is_some() {
             return BootTime::NEVER;
         }
-        let is_urgent = self.writer.has_commands()
-            || self.unsaved_halt.is_some()
+        let is_urgent = self.unsaved_halt.is_some()
             || self.state.counters.max_lease_ms < millis(self.config.max_lease);
         let due = if is_urgent { BootTime::AT_ONCE } else { self.contributors.due_at() };
-        due.max(self.writer.free_at(self.state.revision))
+        due.min(self.writer.commands_at()).max(self.writer.free_at(self.state.revision))
     }
 
     pub(super) fn begin_write(&mut self, now: Now) {
         let mut draft = Draft::new(&self.state, &self.config, now);
+        draft.may_seal = !self.writer.was_sealed || now.boot < self.contributors.due_at();
         // A halt goes alone: nothing more may be decided from a state that has lost history.
         if let Some(head) = self.unsaved_halt {
             draft.change(Change::Put(Row::Halt(head.into())));
@@ -77,6 +72,8 @@ impl Controller {
                 draft.counters.max_lease_ms.max(millis(self.config.max_lease));
             self.contributors.contribute(&mut draft);
         }
+        self.writer.was_sealed = draft.sealed;
+        draft.settle_departures();
         // These two look at the verdicts as everything above has left them.
         self.contributors.judge.stamp(&mut draft);
         draft.end_settled_drills();
@@ -85,11 +82,13 @@ impl Controller {
         for (queued, answer) in answered {
             self.answer_without_write(queued, answer, now.boot);
         }
-        if !changes.is_empty() {
-            let write = Arc::new(Write { revision: self.state.revision.next(), changes });
-            self.writer.begin(write.clone(), drafted, now.boot);
-            self.outputs.push_back(Output::Write(write));
+        if changes.is_empty() {
+            self.contributors.judge.on_draft_ended(true);
+            return self.serve_roster_requests(now.boot);
         }
+        let write = Arc::new(Write { revision: self.state.revision.next(), changes });
+        self.writer.begin(write.clone(), drafted, now.boot);
+        self.outputs.push_back(Output::Write(write));
     }
 
     /// A write proves that its state was current. An answer without one needs a barrier.
@@ -100,7 +99,7 @@ impl Controller {
         now: BootTime,
     ) {
         if queued.origin != Origin::Unsaved && !queued.is_fresh && !queued.has_expired(now) {
-            return self.barriers.wait(Waiter::Command(queued));
+            return self.barriers.wait(Waiter::Command(queued.into()));
         }
         self.writer.finish(&queued);
         self.respond(queued.origin, answer);
@@ -112,6 +111,7 @@ impl Controller {
         if in_flight.is_outdated {
             outcome = Written::Unknown("the controller reloaded its state meanwhile".into());
         }
+        self.contributors.judge.on_draft_ended(outcome == Written::Committed);
         match outcome {
             Written::Committed => {
                 for (queued, _) in &in_flight.commands {
@@ -124,7 +124,6 @@ impl Controller {
             }
             Written::Conflict => {
                 self.writer.on_conflict(in_flight);
-                self.contributors.judge.write_again();
             }
             Written::Unknown(cause) => {
                 let problem = Code::Unavailable.because(format!(
@@ -134,7 +133,6 @@ impl Controller {
                     self.respond(sender, Err(problem.clone()));
                 }
                 self.refuse_roster_requests(&problem);
-                self.contributors.judge.write_again();
             }
         }
     }
@@ -163,7 +161,7 @@ impl Controller {
         if write.revision <= self.state.revision || self.damage.is_some() {
             return;
         }
-        let ledger_before = self.state.ledger_id();
+        let (ledger_before, tip_before) = (self.state.ledger_id(), self.state.ledger.tip().epoch);
         if let Err(damage) = self.state.apply(write) {
             return self.on_damage(damage);
         }
@@ -182,31 +180,53 @@ impl Controller {
             now,
         });
 
-        self.sessions.queue_pushes(concerned_by(&self.state, write.records()));
+        self.queue_pushes(tip_before);
         self.outputs.extend(write.records().cloned().map(Output::Appended));
         self.outputs.extend(write.verdicts().map(|verdict| Output::VerdictChanged(verdict.epoch)));
 
-        for request in self.contributors.roster_requests.take_all() {
+        if write.rows().any(|row| matches!(row, Row::LateProof(_))) {
+            self.outputs.push_back(Output::AnyVerdictChanged);
+        }
+        self.serve_roster_requests(now.boot);
+        self.serve_released(now.boot);
+    }
+
+    fn serve_roster_requests(&mut self, now: BootTime) {
+        let first = self.contributors.roster_requests.take_first();
+        let rest = self.contributors.roster_requests.len();
+        for request in first {
             match request {
-                RosterRequest::Renewal(pending) => self.serve_renewal(pending, now.boot),
+                RosterRequest::Renewal(pending) => self.serve_renewal(pending, None, now),
                 RosterRequest::Goodbye(goodbye) => self.serve_goodbye(goodbye),
             }
         }
-        self.serve_released(now.boot);
+        let requests = &mut self.contributors.roster_requests;
+        requests.move_to_front(requests.len() - rest);
     }
 }
 
 fn decide_commands(writer: &mut Writer, draft: &mut Draft) -> Decided {
     let (mut decided, mut deferred) = (Decided::default(), Vec::new());
-    for _ in 0..COMMANDS_PER_WRITE {
-        let Some(queued) = writer.pop() else { break };
-        let decision = if queued.has_expired(draft.now.boot) {
+    let (mut budget, now) = (Budget::new(draft.config), draft.now.boot);
+    for taken in 0..draft.config.slice {
+        if budget.is_spent() || draft.sealed {
+            break;
+        }
+        let Some(queued) = writer.pop(taken == 0, now) else { break };
+        let decision = if queued.has_expired(now) {
             Err(Code::Unavailable.because("the store was too slow; nothing was written"))
         } else {
             commands::decide(draft, &queued.request)
         };
         match decision {
-            Ok(Decision::Drafted(outcome)) => decided.drafted.push((queued, outcome)),
+            Ok(Decision::Drafted(outcome)) => {
+                writer.charge(&queued, now);
+                for verdict in outcome.epochs().iter().filter_map(|epoch| draft.verdicts.get(epoch))
+                {
+                    budget.spend(verdict);
+                }
+                decided.drafted.push((queued, outcome));
+            }
             Ok(Decision::NextWrite) => deferred.push(queued),
             Ok(Decision::AlreadySo(outcome)) => decided.answered.push((queued, Ok(outcome))),
             Err(problem) => decided.answered.push((queued, Err(problem))),
@@ -214,17 +234,4 @@ fn decide_commands(writer: &mut Writer, draft: &mut Draft) -> Decided {
     }
     writer.put_back(deferred);
     decided
-}
-
-/// The entries that must hear of any of these records, each once.
-fn concerned_by<'a>(
-    state: &'a State,
-    records: impl Iterator<Item = &'a Arc<Record>>,
-) -> Vec<Serial> {
-    let scopes: BTreeSet<_> = records.flat_map(|record| state.ledger.scopes_of(record)).collect();
-    let mut concerned: Vec<_> =
-        scopes.into_iter().flat_map(|scope| state.roster.overlapping(scope)).collect();
-    concerned.sort_unstable();
-    concerned.dedup();
-    concerned
 }

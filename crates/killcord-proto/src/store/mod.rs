@@ -1,15 +1,21 @@
 //! What is stored: the rows, and the [`state::State`] that a controller builds from them.
 
 pub mod access;
+pub mod archive;
 pub mod damage;
+pub mod firing;
 pub mod ledger;
 pub mod notices;
+mod postings;
+pub mod proof;
 pub mod record;
 pub mod recovery;
 pub mod replica;
 pub mod roster;
 pub mod rows;
-pub mod serials;
+
+mod scope_index;
 pub mod state;
 pub mod tokens;
 pub mod verdict;
+pub mod verdicts;

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::ledger::Ledger;
+use super::ledger::{Filed, Ledger};
 use super::record::{Event, Record};
 use super::state::State;
 use super::tokens::Tokens;
 use crate::base::format::Understands;
 use crate::base::ids::{Digest, Epoch};
-use crate::base::limits;
+
 use crate::base::restriction::{Restriction, RestrictionKind};
-use crate::base::scope::Scope;
+
 use crate::base::spec::Spec;
 use crate::wire::{Agent, Notice};
 
@@ -22,6 +22,9 @@ pub(crate) struct Peer {
     pub understands: Understands,
 }
 
+/// Keeps the making of one frame short, however thinly a worker's records are spread.
+const ARCHIVES_PER_FRAME: usize = 4;
+
 /// One frame's worth of records.
 pub(crate) struct Frame {
     pub notices: Vec<Notice>,
@@ -30,14 +33,31 @@ pub(crate) struct Frame {
     /// It comes next, and the worker could not obey it. So its view goes no further, which denies it
     /// a lease and keeps its answers from covering this.
     pub not_understood: Option<Arc<Restriction>>,
+    /// It ends only for lack of room, and another can follow.
+    pub is_full: bool,
 }
 
 impl State {
-    pub(crate) fn frame(&self, peer: Peer, spec: &Spec, after: Epoch) -> Frame {
-        let mut frame =
-            Frame { notices: Vec::new(), through: self.ledger.tip().epoch, not_understood: None };
-        for record in self.ledger.candidates(spec, after) {
-            let notice = self.ledger.notice(record, |scope| spec.is_concerned_by(scope));
+    /// Whether the worker lacks more than `most` records. It reads none of them.
+    pub(crate) fn is_far_behind(&self, spec: &Spec, after: Epoch, most: usize) -> bool {
+        after.0.saturating_add(most as u64) < self.ledger.tip().epoch.0
+            && self.ledger.overlapping(spec.interests(), after).nth(most).is_some()
+    }
+
+    pub(crate) fn frame(&self, peer: Peer, spec: &Spec, after: Epoch, most: usize) -> Frame {
+        let mut frame = Frame {
+            notices: Vec::new(),
+            through: self.ledger.tip().epoch,
+            not_understood: None,
+            is_full: false,
+        };
+        let mut cursor = self.ledger.cursor();
+        for (looked_at, epoch) in self.ledger.overlapping(spec.interests(), after).enumerate() {
+            if looked_at == most || cursor.archives_opened == ARCHIVES_PER_FRAME {
+                return Frame { through: epoch.previous(), is_full: true, ..frame };
+            }
+            let filed = cursor.get(epoch).expect("the index names only records");
+            let (record, notice) = (&filed.record, filed.notice(spec));
             let Some(notice) = notice.or_else(|| agent_notice(&self.tokens, record, spec)) else {
                 continue;
             };
@@ -58,9 +78,6 @@ impl State {
                 }
                 notice => frame.notices.push(notice),
             }
-            if frame.notices.len() == limits::NOTICES_PER_FRAME {
-                return Frame { through: record.epoch, ..frame };
-            }
         }
         frame
     }
@@ -75,32 +92,30 @@ impl Ledger {
     fn still_matters(&self, restriction: &Restriction) -> bool {
         match restriction.kind {
             RestrictionKind::Stop => true,
-            RestrictionKind::Pause => self.in_force().contains(&restriction.epoch),
+            RestrictionKind::Pause => self.in_force().contains(restriction.epoch),
         }
     }
+}
 
-    /// What `record` means for a worker that hears the scopes for which `concerns` is true.
-    pub(super) fn notice(
-        &self,
-        record: &Record,
-        concerns: impl Fn(&Scope) -> bool,
-    ) -> Option<Notice> {
-        let epoch = record.epoch;
-        match &record.event {
-            Event::Stop { scope, .. } | Event::Pause { scope, .. } => {
-                if !concerns(scope) {
-                    return None;
-                }
-                Some(Notice::Restriction(Arc::new(record.restriction()?.1)))
-            }
+impl Filed {
+    /// What the record means for this worker.
+    fn notice(&self, spec: &Spec) -> Option<Notice> {
+        let epoch = self.record.epoch;
+        match &self.record.event {
+            Event::Stop { scope, .. } | Event::Pause { scope, .. } => self
+                .restriction
+                .clone()
+                .filter(|_| spec.is_concerned_by(scope))
+                .map(Notice::Restriction),
             Event::Resume { lifts } => {
-                let heard = |&lifted: &Epoch| {
-                    self.get(lifted).and_then(|r| r.restricted_scope()).is_some_and(&concerns)
-                };
-                let lifts: Vec<_> = lifts.iter().copied().filter(heard).collect();
+                let heard =
+                    lifts.iter().zip(&self.lifted).filter(|(_, scope)| spec.is_concerned_by(scope));
+                let lifts: Vec<_> = heard.map(|(lifted, _)| *lifted).collect();
                 (!lifts.is_empty()).then_some(Notice::Resume { epoch, lifts })
             }
-            Event::Drill { scope } => concerns(scope).then_some(Notice::Drill { epoch }),
+            Event::Drill { scope } => {
+                spec.is_concerned_by(scope).then_some(Notice::Drill { epoch })
+            }
             // No catch-all: whoever adds a kind of record must decide what workers are told of it.
             Event::TokenCreated { .. }
             | Event::TokenRotated { .. }

@@ -79,14 +79,6 @@ pub enum Event {
 }
 
 impl Event {
-    pub(crate) fn restriction_kind(&self) -> Option<RestrictionKind> {
-        match self {
-            Self::Stop { .. } => Some(RestrictionKind::Stop),
-            Self::Pause { .. } => Some(RestrictionKind::Pause),
-            _ => None,
-        }
-    }
-
     /// The oldest format in which a ledger may hold this.
     pub fn format(&self) -> Format {
         match self {

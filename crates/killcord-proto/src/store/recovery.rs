@@ -164,9 +164,12 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
     };
 
     let mut changes = vec![Change::Delete(Key::Halt)];
-    changes.extend(state.roster.entries().map(|entry| match state.owed_by(entry.serial).next() {
-        Some(_) => Change::Put(Row::Entry(Entry { kept_for_verdict: true, ..entry.clone() })),
-        None => Change::Delete(Key::Entry(entry.serial)),
+    changes.extend(state.roster.entries().map(|entry| {
+        if state.verdicts.awaits(entry.serial) {
+            Change::Put(Row::Entry(Entry { kept_for_verdict: true, ..entry.clone() }))
+        } else {
+            Change::Delete(Key::Entry(entry.serial))
+        }
     }));
     let epoch = stop.epoch;
     let rows = [

@@ -1,17 +1,19 @@
 //! The durable list of workers that may hold a lease or be running an action.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
+use imbl::{HashMap, OrdMap};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Serial, TokenId, WorkerId};
-use crate::base::index::ScopeIndex;
 use crate::base::is_default;
 use crate::base::scope::Scope;
+use crate::base::set::Serials;
 use crate::base::spec::Spec;
 use crate::base::time::WallTime;
+use crate::store::scope_index::ScopeIndex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -60,13 +62,17 @@ impl Entry {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roster {
-    entries: BTreeMap<Serial, Arc<Entry>>,
+    entries: OrdMap<Serial, Arc<Entry>>,
     /// Read for every frame, at random, and never in order.
     by_id: HashMap<WorkerId, Arc<Entry>>,
-    by_scope: ScopeIndex<Serial>,
-    lost: BTreeSet<Serial>,
-    by_tree_secret: BTreeMap<Digest, Serial>,
-    per_token: BTreeMap<TokenId, usize>,
+    by_scope: ScopeIndex,
+    lost: Serials,
+    gateways: Serials,
+    by_tree_secret: OrdMap<Digest, Serial>,
+    /// Those that count against each token.
+    by_token: OrdMap<TokenId, Serials>,
+    /// By lease plus grace, of which a fleet has few different lengths.
+    by_authority: OrdMap<Duration, Serials>,
 }
 
 impl Hash for Roster {
@@ -79,38 +85,40 @@ impl Hash for Roster {
 impl Roster {
     pub(crate) fn put(&mut self, entry: Entry) {
         self.remove(entry.serial);
-        let entry = Arc::new(entry);
+        let (serial, entry) = (entry.serial, Arc::new(entry));
         self.by_id.insert(entry.id, entry.clone());
         if entry.presence == Presence::Lost {
-            self.lost.insert(entry.serial);
+            self.lost.insert(serial);
+        }
+        if entry.spec.gateway || entry.stands_for_lost_roster() {
+            self.gateways.insert(serial);
         }
         if !entry.kept_for_verdict {
-            for scope in entry.spec.interests() {
-                self.by_scope.insert(scope, entry.serial);
-            }
+            self.by_scope.set(serial, &entry.spec, true);
             if let Some(hash) = entry.spec.tree_secret_hash {
-                self.by_tree_secret.insert(hash, entry.serial);
+                self.by_tree_secret.insert(hash, serial);
             }
         }
-        *self.per_token.entry(entry.token).or_default() +=
-            usize::from(entry.counts_against_token());
-        self.entries.insert(entry.serial, entry);
+        if entry.counts_against_token() {
+            self.by_token.entry(entry.token).or_default().insert(serial);
+        }
+        self.by_authority.entry(entry.spec.authority()).or_default().insert(serial);
+        self.entries.insert(serial, entry);
     }
 
     pub(crate) fn remove(&mut self, serial: Serial) {
         let Some(entry) = self.entries.remove(&serial) else { return };
         self.by_id.remove(&entry.id);
-        self.lost.remove(&serial);
-        for scope in entry.spec.interests() {
-            self.by_scope.remove(scope, &serial);
-        }
+        self.lost.remove(serial);
+        self.gateways.remove(serial);
+        self.by_scope.set(serial, &entry.spec, false);
         if let Some(hash) = entry.spec.tree_secret_hash
             && self.by_tree_secret.get(&hash) == Some(&serial)
         {
             self.by_tree_secret.remove(&hash);
         }
-        *self.per_token.entry(entry.token).or_default() -=
-            usize::from(entry.counts_against_token());
+        remove_from(&mut self.by_token, entry.token, serial);
+        remove_from(&mut self.by_authority, entry.spec.authority(), serial);
     }
 
     pub fn get(&self, serial: Serial) -> Option<&Entry> {
@@ -136,24 +144,42 @@ impl Roster {
     }
 
     /// The entries that a stop on `scope` would have to hear from.
-    pub fn concerned_by(&self, scope: &Scope) -> BTreeSet<Serial> {
-        self.overlapping(scope).collect()
+    pub fn concerned_by(&self, scope: &Scope) -> Serials {
+        self.by_scope.overlapping(scope)
     }
 
-    /// The same in no order, and with a repeat for each further scope or root that is concerned.
-    pub(crate) fn overlapping<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = Serial> {
-        self.by_scope.overlapping(scope).flatten().copied()
+    /// How many workers have a scope of their own at or beneath `scope`.
+    pub(crate) fn count_within(&self, scope: &Scope) -> usize {
+        self.by_scope.count_within(scope)
     }
 
-    pub(crate) fn lost(&self) -> &BTreeSet<Serial> {
+    pub(crate) fn lost(&self) -> &Serials {
         &self.lost
     }
 
-    pub(crate) fn known_scopes(&self) -> impl Iterator<Item = &Scope> {
+    /// With the entry that stands for a lost roster, which may have had some.
+    pub(crate) fn gateways(&self) -> &Serials {
+        &self.gateways
+    }
+
+    /// The shortest first.
+    pub(crate) fn by_authority(&self) -> impl DoubleEndedIterator<Item = (Duration, &Serials)> {
+        self.by_authority.iter().map(|(authority, workers)| (*authority, workers))
+    }
+
+    /// See [`ScopeIndex::scopes`].
+    pub(crate) fn known_scopes(&self) -> impl Iterator<Item = (&str, bool)> {
         self.by_scope.scopes()
     }
 
-    pub(crate) fn entries_of(&self, token: TokenId) -> usize {
-        self.per_token.get(&token).copied().unwrap_or(0)
+    /// Its workers that are not lost.
+    pub(crate) fn workers_of(&self, token: TokenId) -> Serials {
+        self.by_token.get(&token).cloned().unwrap_or_default()
+    }
+}
+
+fn remove_from<K: Ord + Clone>(sets: &mut OrdMap<K, Serials>, key: K, serial: Serial) {
+    if sets.get_mut(&key).is_some_and(|set| set.remove(serial) && set.is_empty()) {
+        sets.remove(&key);
     }
 }

@@ -13,6 +13,8 @@ use serde_json::Value;
 use crate::base::format::Format;
 use crate::base::head::{Head, Lineage, SecretKey};
 use crate::base::ids::{Epoch, Revision, Serial, TokenId, WorkerId};
+use crate::store::archive::Archive;
+use crate::store::proof::LateProof;
 use crate::store::record::Record;
 use crate::store::roster::Entry;
 use crate::store::tokens::Token;
@@ -50,6 +52,8 @@ pub enum Row {
     Goodbye(WorkerId),
     #[serde(rename = "tally")]
     Verdict(Arc<StoredVerdict>),
+    Archive(Arc<Archive>),
+    LateProof(Arc<LateProof>),
 }
 
 /// Sorts in the order in which rows must be loaded.
@@ -59,18 +63,37 @@ pub enum Key {
     Identity,
     Counters,
     Halt,
+    /// By its first epoch.
+    Archive(Epoch),
     Record(Epoch),
     Token(TokenId),
     Entry(Serial),
     Goodbye(WorkerId),
     #[serde(rename = "tally")]
     Verdict(Epoch),
+    LateProof(Serial, usize),
 }
 
 impl Row {
     fn format(&self) -> Option<Format> {
         if let Self::Identity(identity) = self { Some(identity.format) } else { None }
     }
+
+    /// The oldest format in which a ledger may hold this.
+    pub(super) fn needs_format(&self) -> Format {
+        match self {
+            Self::Record(record) => record.event.format(),
+            Self::Archive(_) | Self::LateProof(_) => Format::COMPACT,
+            Self::Identity(_)
+            | Self::Counters(_)
+            | Self::Halt(_)
+            | Self::Token(_)
+            | Self::Entry(_)
+            | Self::Goodbye(_)
+            | Self::Verdict(_) => Format::FIRST,
+        }
+    }
+
     pub fn key(&self) -> Key {
         match self {
             Self::Identity(_) => Key::Identity,
@@ -81,6 +104,8 @@ impl Row {
             Self::Entry(entry) => Key::Entry(entry.serial),
             Self::Goodbye(id) => Key::Goodbye(*id),
             Self::Verdict(verdict) => Key::Verdict(verdict.epoch),
+            Self::Archive(archive) => Key::Archive(archive.first),
+            Self::LateProof(late) => Key::LateProof(late.serial, late.number),
         }
     }
 }
@@ -97,6 +122,8 @@ impl fmt::Display for Key {
             Self::Token(TokenId(id)) => write!(f, "token/{id:020}"),
             Self::Entry(serial) => write!(f, "entry/{serial:020}"),
             Self::Goodbye(id) => write!(f, "goodbye/{id}"),
+            Self::Archive(first) => write!(f, "archive/{first:020}"),
+            Self::LateProof(serial, number) => write!(f, "late/{serial:020}/{number:010}"),
         }
     }
 }
@@ -117,7 +144,7 @@ pub struct Write {
 }
 
 impl Write {
-    fn rows(&self) -> impl Iterator<Item = &Row> {
+    pub fn rows(&self) -> impl Iterator<Item = &Row> {
         self.changes.iter().filter_map(|change| match change {
             Change::Put(row) => Some(row),
             Change::Delete(_) => None,
@@ -132,6 +159,15 @@ impl Write {
     pub fn records(&self) -> impl Iterator<Item = &Arc<Record>> {
         self.rows()
             .filter_map(|row| if let Row::Record(record) = row { Some(record) } else { None })
+    }
+
+    /// The epochs whose verdicts' rows it puts or deletes.
+    pub fn changed_verdicts(&self) -> impl Iterator<Item = Epoch> {
+        self.changes.iter().filter_map(|change| match change {
+            Change::Put(Row::Verdict(verdict)) => Some(verdict.epoch),
+            Change::Delete(Key::Verdict(epoch)) => Some(*epoch),
+            _ => None,
+        })
     }
 
     pub fn verdicts(&self) -> impl Iterator<Item = &Arc<StoredVerdict>> {

@@ -1,21 +1,27 @@
 //! The store's rows at one revision, indexed for the controller.
+//!
+//! A copy costs the same whatever the state holds, since its collections share their contents until
+//! one of them changes. So long reads take a copy, and keep nobody waiting.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+
+use imbl::OrdSet;
 
 use crate::base::format::Format;
 use crate::base::head::Head;
-use crate::base::ids::{Digest, Epoch, LedgerId, Revision, Serial, WorkerId};
+use crate::base::ids::{Digest, Epoch, LedgerId, Revision, WorkerId};
 use crate::base::problem::{Code, Problem};
+use crate::base::restriction::RestrictionKind;
 use crate::base::scope::Scope;
+use crate::base::set::{Epochs, Serials};
 use crate::store::access::Caller;
 use crate::store::damage::{self, Damage};
 use crate::store::ledger::Ledger;
 use crate::store::roster::Roster;
 use crate::store::rows::{Change, Counters, Identity, Key, Row, Snapshot, Write};
 use crate::store::tokens::Tokens;
-use crate::store::verdict::{StoredVerdict, WorkerState};
-use crate::view::View;
+use crate::store::verdict::StoredVerdict;
+use crate::store::verdicts::{Sought, Verdicts};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct State {
@@ -24,14 +30,10 @@ pub struct State {
     pub counters: Counters,
     pub halt: Option<Arc<Head>>,
     pub ledger: Ledger,
-    /// The ledger's effect on every scope.
-    pub view: View,
     pub tokens: Tokens,
     pub roster: Roster,
-    pub goodbyes: BTreeSet<WorkerId>,
-    verdicts: BTreeMap<Epoch, Arc<StoredVerdict>>,
-    /// For each worker, the open verdicts in which it has not yet stopped.
-    owed: BTreeSet<(Serial, Epoch)>,
+    pub goodbyes: OrdSet<WorkerId>,
+    pub verdicts: Verdicts,
 }
 
 impl State {
@@ -44,52 +46,71 @@ impl State {
             identity: identity.clone(),
             counters: Counters::default(),
             halt: None,
-            ledger: Ledger::default(),
-            view: View::new(identity.lineage.ledger),
+            ledger: Ledger::new(),
             tokens: Tokens::default(),
             roster: Roster::default(),
-            goodbyes: BTreeSet::new(),
-            verdicts: BTreeMap::new(),
-            owed: BTreeSet::new(),
+            goodbyes: OrdSet::new(),
+            verdicts: Verdicts::default(),
         };
         for row in rows {
-            if let Row::Record(record) = &row {
-                damage::require_next(record, state.ledger.tip(), state.identity.format)?;
+            damage::require_allowed(&row, state.identity.format)?;
+            match &row {
+                Row::Archive(archive) => {
+                    state.ledger.append_archive(archive.clone())?;
+                    continue;
+                }
+                Row::Record(record) => damage::require_next(record, state.ledger.tip())?,
+                Row::LateProof(late) => damage::require_next_proof(late, &state)?,
+                _ => {}
             }
             state.put(&row);
         }
+        let rows = state.verdicts.clone();
+        state.verdicts.sum_up(rows.rows().map(|row| row.epoch));
+        state.verdicts.note_lapses(state.ledger.archives().rev().map(Arc::as_ref));
         state.check_whole()?;
         Ok(state)
     }
 
     fn check_whole(&self) -> Result<(), Damage> {
-        let last = self.ledger.records().last().ok_or(Damage::NoLedger)?;
-        let tokens = self.tokens.all().map(|token| token.id.0);
-        if self.verdicts.keys().copied().chain(tokens).any(|epoch| epoch > last.epoch) {
-            return Err(Damage::BrokenChain(last.epoch.next()));
+        let (last, verdicts) = (self.ledger.tip().epoch, &self.verdicts);
+        if last == Epoch(0) {
+            return Err(Damage::NoLedger);
         }
-        let restrictions =
-            self.ledger.records().iter().filter(|record| record.restriction().is_some());
-        let unjudged =
-            restrictions.map(|record| record.epoch).filter(|e| !self.verdicts.contains_key(e));
-        let strangers = self.owed.iter().filter(|(serial, _)| self.roster.get(*serial).is_none());
-        let unrecorded = self
-            .open_verdicts()
-            .map(|verdict| verdict.epoch)
-            .filter(|&epoch| self.ledger.get(epoch).is_none());
-        let broken = unjudged.chain(unrecorded).chain(strangers.map(|(_, epoch)| *epoch)).next();
+        let tokens = self.tokens.all().map(|token| token.id.0);
+        if verdicts.rows().map(|row| row.epoch).chain(tokens).any(|epoch| epoch > last) {
+            return Err(Damage::BrokenChain(last.next()));
+        }
+        let restrictions = self.ledger.recent().filter_map(|filed| filed.restriction.as_ref());
+        let unjudged = restrictions.map(|it| it.epoch).filter(|it| verdicts.row(*it).is_none());
+        let open = || verdicts.open_rows().map(|row| row.epoch);
+        let unrecorded = open().filter(|&epoch| self.ledger.get(epoch).is_none());
+        let strangers = verdicts
+            .perhaps_awaited()
+            .filter(|&serial| self.roster.get(serial).is_none() && verdicts.awaits(serial))
+            .map(|serial| {
+                verdicts.open_rows().find(|row| row.unconfirmed().any(|(it, _)| it == serial))
+            })
+            .map(|row| row.map_or(last, |row| row.epoch));
+        let broken = unjudged.chain(unrecorded).chain(strangers).next();
         broken.map_or(Ok(()), |epoch| Err(Damage::BrokenVerdict(epoch)))
     }
 
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        [Row::Identity(self.identity.clone()), Row::Counters(self.counters)]
+            .into_iter()
+            .chain(self.halt.clone().map(Row::Halt))
+            .chain(self.ledger.archives().cloned().map(Row::Archive))
+            .chain(self.ledger.recent().map(|filed| Row::Record(filed.record.clone())))
+            .chain(self.tokens.all().cloned().map(Arc::new).map(Row::Token))
+            .chain(self.roster.entries().cloned().map(Row::Entry))
+            .chain(self.goodbyes.iter().copied().map(Row::Goodbye))
+            .chain(self.verdicts.rows().cloned().map(Row::Verdict))
+            .chain(self.verdicts.late_proofs().cloned().map(Row::LateProof))
+    }
+
     pub fn snapshot(&self) -> Snapshot {
-        let mut rows = vec![Row::Identity(self.identity.clone()), Row::Counters(self.counters)];
-        rows.extend(self.halt.clone().map(Row::Halt));
-        rows.extend(self.ledger.records().iter().cloned().map(Row::Record));
-        rows.extend(self.tokens.all().cloned().map(Arc::new).map(Row::Token));
-        rows.extend(self.roster.entries().cloned().map(Row::Entry));
-        rows.extend(self.goodbyes.iter().copied().map(Row::Goodbye));
-        rows.extend(self.verdicts.values().cloned().map(Row::Verdict));
-        Snapshot { revision: self.revision, rows }
+        Snapshot { revision: self.revision, rows: self.rows().collect() }
     }
 
     /// On an error, nothing has changed.
@@ -103,47 +124,31 @@ impl State {
                 Change::Delete(Key::Halt) => self.halt = None,
                 Change::Delete(Key::Entry(serial)) => self.roster.remove(*serial),
                 Change::Delete(Key::Goodbye(id)) => _ = self.goodbyes.remove(id),
+                Change::Delete(Key::Verdict(epoch)) => self.verdicts.remove(*epoch),
+                // Its archive has taken its place.
+                Change::Delete(Key::Record(_)) => {}
                 Change::Delete(key) => unreachable!("deleting {key} was refused above"),
             }
         }
+        self.verdicts.sum_up(write.changed_verdicts());
         Ok(())
     }
 
     fn put(&mut self, row: &Row) {
         match row {
-            Row::Identity(identity) => {
-                self.identity = identity.clone();
-                self.view.move_to(identity.lineage.ledger);
-            }
+            Row::Identity(identity) => self.identity = identity.clone(),
             Row::Counters(counters) => self.counters = *counters,
             Row::Halt(head) => self.halt = Some(head.clone()),
-            Row::Record(record) => {
-                self.ledger.append(record.clone());
-                if let Some(notice) = self.ledger.notice(record, |_| true) {
-                    self.view.apply(&notice);
-                }
-                self.view.advance(record.epoch);
-            }
-            Row::Token(token) => self.tokens.put((**token).clone()),
+            Row::Record(record) => self.ledger.append(record.clone()),
+            Row::Token(token) => self.tokens.put(token.clone()),
             Row::Entry(entry) => self.roster.put(entry.clone()),
             Row::Goodbye(id) => _ = self.goodbyes.insert(*id),
-            Row::Verdict(verdict) => self.put_verdict(verdict),
-        }
-    }
-
-    fn put_verdict(&mut self, verdict: &Arc<StoredVerdict>) {
-        match self.verdicts.insert(verdict.epoch, verdict.clone()) {
-            Some(old) => {
-                let done =
-                    |serial| verdict.ended || verdict.state_of(serial) == WorkerState::Stopped;
-                for (serial, _) in old.unconfirmed().filter(|(serial, _)| done(*serial)) {
-                    self.owed.remove(&(serial, verdict.epoch));
-                }
+            Row::Verdict(verdict) => self.verdicts.put(verdict.clone()),
+            Row::Archive(archive) => {
+                self.ledger.move_to_archive(archive.clone());
+                self.verdicts.note_lapses([&**archive].into_iter());
             }
-            None if verdict.ended => {}
-            None => {
-                self.owed.extend(verdict.unconfirmed().map(|(serial, _)| (serial, verdict.epoch)))
-            }
+            Row::LateProof(late) => self.verdicts.put_late_proof(late.clone()),
         }
     }
 
@@ -178,30 +183,55 @@ impl State {
         self.halt.is_some() || self.identity.lineage.retired.contains(&head.ledger)
     }
 
+    /// Whether it may hold archives and late proofs.
+    pub fn is_compact(&self) -> bool {
+        self.identity.format >= Format::COMPACT
+    }
+
+    /// Seeks the rows that must be written again to raise these workers. Where late proofs are
+    /// allowed, one of those raises a lapsed worker instead.
+    pub(crate) fn sought_in_rows(&self, workers: &Serials) -> Sought {
+        let lapsed = if self.is_compact() { Serials::default() } else { workers.clone() };
+        Sought { waiting: workers.clone(), lapsed, draining: workers.clone() }
+    }
+
+    /// The stops in force that are not yet `stopped`.
+    pub fn unconfirmed_stops(&self) -> Epochs {
+        let is_unconfirmed = |row: &&Arc<StoredVerdict>| {
+            !row.is_settled() || !self.verdicts.have_all_stopped(&row.lapsed, row.epoch)
+        };
+        let rows = self.verdicts.open_rows().filter(is_unconfirmed);
+        let mut all: Epochs = rows.map(|row| row.epoch).collect();
+        for (workers, epochs) in self.ledger.archives().flat_map(|archive| &archive.lapsed) {
+            all |= &self.verdicts.unproved(workers, epochs);
+        }
+        &all & &self.ledger.stops_in_force()
+    }
+
     /// Whether `scope` covers a worker's own scope or an agent's token. A watched root is no match.
-    pub(crate) fn matches(&self, scope: &Scope, concerned: &BTreeSet<Serial>) -> bool {
-        let workers = concerned
-            .iter()
-            .filter_map(|&serial| self.roster.get(serial))
-            .flat_map(|entry| &entry.spec.scopes);
-        workers
-            .chain(self.tokens.agents().flat_map(|token| &token.scopes))
-            .any(|own| scope.covers(own))
+    pub(crate) fn matches(&self, scope: &Scope) -> bool {
+        self.roster.count_within(scope) > 0 || self.tokens.has_agent_within(scope)
     }
 
-    pub fn verdict(&self, epoch: Epoch) -> Option<&Arc<StoredVerdict>> {
-        self.verdicts.get(&epoch)
+    /// All that is proved of the record at this epoch.
+    pub fn verdict(&self, epoch: Epoch) -> Option<Arc<StoredVerdict>> {
+        let stored = self.stored_verdict(epoch)?;
+        if stored.lapsed.is_empty() {
+            return Some(stored);
+        }
+        Some(self.verdicts.with_late_proofs(&stored, self.ledger.get(epoch)?.at).into())
     }
 
-    pub fn open_verdicts(&self) -> impl Iterator<Item = &Arc<StoredVerdict>> {
-        self.verdicts.values().filter(|verdict| verdict.is_open())
+    /// The same without the late proofs: what its row, or else its archive, says.
+    pub fn stored_verdict(&self, epoch: Epoch) -> Option<Arc<StoredVerdict>> {
+        let archived = || self.ledger.archive_of(epoch)?.open_verdicts().ok()?.get(epoch).ok()?;
+        self.verdicts.row(epoch).cloned().or_else(|| archived().map(Arc::new))
     }
 
-    /// The open verdicts that have yet to count this worker as stopped, oldest first.
-    pub fn owed_by(&self, serial: Serial) -> impl Iterator<Item = Epoch> {
-        self.owed
-            .range((serial, Epoch(0))..)
-            .map_while(move |&(of, epoch)| (of == serial).then_some(epoch))
+    /// The row, if nothing but a late proof can ever raise it.
+    pub(crate) fn archivable_verdict(&self, epoch: Epoch) -> Option<&Arc<StoredVerdict>> {
+        let is_stop = self.ledger.kind(epoch) == Some(RestrictionKind::Stop);
+        self.verdicts.row(epoch).filter(|row| !row.is_open() || (is_stop && row.is_settled()))
     }
 
     /// Who holds the secret with this hash.

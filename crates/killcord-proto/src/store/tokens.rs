@@ -1,9 +1,9 @@
 //! The stored tokens. Only their secrets' hashes are kept.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Epoch, TokenId};
@@ -93,6 +93,11 @@ impl Token {
         (self.role == Role::Agent).then(|| AgentToken { id: self.id, scopes: self.scopes.clone() })
     }
 
+    /// Every scope that covers one of its own, if it is an agent's.
+    fn above_agent(&self) -> impl Iterator<Item = &str> {
+        self.scopes.iter().filter(|_| self.role == Role::Agent).flat_map(Scope::covering)
+    }
+
     pub fn is_unlimited_admin(&self) -> bool {
         self.role == Role::Admin && self.scopes.is_empty()
     }
@@ -100,29 +105,56 @@ impl Token {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tokens {
-    by_id: BTreeMap<TokenId, Token>,
-    by_hash: BTreeMap<Digest, TokenId>,
-    valid_by_name: BTreeMap<Arc<str>, TokenId>,
+    by_id: OrdMap<TokenId, Arc<Token>>,
+    by_hash: OrdMap<Digest, TokenId>,
+    valid_by_name: OrdMap<Arc<str>, TokenId>,
+    unlimited_admins: OrdSet<TokenId>,
+    /// How many scopes of valid agents lie at or beneath each scope.
+    agents_within: OrdMap<Arc<str>, usize>,
 }
 
 impl Tokens {
-    pub(crate) fn put(&mut self, token: Token) {
-        if let Some(former) = self.by_id.get(&token.id) {
-            for hash in former.hashes() {
-                self.by_hash.remove(&hash);
-            }
+    pub(crate) fn put(&mut self, token: Arc<Token>) {
+        if let Some(former) = self.by_id.insert(token.id, token.clone()) {
+            self.unindex(&former);
         }
         self.by_hash.extend(token.hashes().map(|hash| (hash, token.id)));
-        if !token.revoked {
-            self.valid_by_name.insert(token.name.clone(), token.id);
-        } else if self.valid_by_name.get(&token.name) == Some(&token.id) {
-            self.valid_by_name.remove(&token.name);
+        if token.revoked {
+            return;
         }
-        self.by_id.insert(token.id, token);
+        self.valid_by_name.insert(token.name.clone(), token.id);
+        if token.is_unlimited_admin() {
+            self.unlimited_admins.insert(token.id);
+        }
+        for above in token.above_agent() {
+            *self.agents_within.entry(above.into()).or_default() += 1;
+        }
+    }
+
+    fn unindex(&mut self, token: &Token) {
+        for hash in token.hashes() {
+            self.by_hash.remove(&hash);
+        }
+        if token.revoked {
+            return;
+        }
+        self.valid_by_name.remove(&token.name);
+        self.unlimited_admins.remove(&token.id);
+        for above in token.above_agent() {
+            *self.agents_within.get_mut(above).expect("it was counted") -= 1;
+        }
+    }
+
+    pub(crate) fn has_agent_within(&self, scope: &Scope) -> bool {
+        self.agents_within.get(scope.as_str()).is_some_and(|count| *count > 0)
+    }
+
+    pub(crate) fn has_unlimited_admin_besides(&self, id: TokenId) -> bool {
+        self.unlimited_admins.iter().any(|other| *other != id)
     }
 
     pub fn get(&self, id: TokenId) -> Option<&Token> {
-        self.by_id.get(&id)
+        self.by_id.get(&id).map(Arc::as_ref)
     }
 
     pub fn with_hash(&self, hash: Digest) -> Option<&Token> {
@@ -134,7 +166,7 @@ impl Tokens {
     }
 
     pub fn valid(&self) -> impl ExactSizeIterator<Item = &Token> {
-        self.valid_by_name.values().map(|id| &self.by_id[id])
+        self.valid_by_name.values().map(|id| &*self.by_id[id])
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Token> {
@@ -142,6 +174,6 @@ impl Tokens {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Token> {
-        self.by_id.values()
+        self.by_id.values().map(Arc::as_ref)
     }
 }

@@ -8,9 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Epoch, Serial};
+use crate::base::set::Serials;
 use crate::base::time::micros;
 use crate::base::{is_default, limits};
-use crate::store::serials::Serials;
 
 /// The records that have a verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -146,64 +146,53 @@ impl StoredVerdict {
         [(&self.waiting, Waiting), (&self.lapsed, Lapsed), (&self.draining, Draining)].into_iter()
     }
 
-    pub(crate) fn raise(&mut self, serial: Serial, to: WorkerState) {
-        if self.ended || self.state_of(serial) >= to {
-            return;
+    pub(crate) fn unconfirmed_workers(&self) -> Serials {
+        &(&self.waiting | &self.lapsed) | &self.draining
+    }
+
+    pub(crate) fn unconfirmed_count(&self) -> usize {
+        self.sets().map(|(set, _)| set.len()).sum()
+    }
+
+    /// Returns those of them who were lower.
+    pub(crate) fn raise(&mut self, workers: &Serials, to: WorkerState) -> Serials {
+        let mut raised = Serials::default();
+        for (set, _) in self.sets().filter(|(_, state)| *state < to) {
+            raised |= &(set & workers);
+        }
+        if self.ended || raised.is_empty() {
+            return Serials::default();
         }
         for set in [&mut self.waiting, &mut self.lapsed, &mut self.draining] {
-            set.remove(serial);
+            *set -= &raised;
         }
         match to {
             WorkerState::Waiting => unreachable!("nothing is below waiting"),
-            WorkerState::Lapsed => self.lapsed.insert(serial),
-            WorkerState::Draining => self.draining.insert(serial),
-            WorkerState::Stopped => _ = self.notes.remove(&serial),
-        }
-    }
-
-    pub(crate) fn takes_note(&self, serial: Serial, note: &str) -> bool {
-        self.state_of(serial) != WorkerState::Stopped
-            && match self.notes.get(&serial) {
-                Some(known) => known != note,
-                None => self.notes.len() < limits::NAMES_PER_LISTED_VERDICT,
-            }
-    }
-
-    /// Adds to this stored tally whatever more `heard` proves.
-    pub(crate) fn raised_by(&self, heard: &Self) -> Self {
-        if self.ended {
-            return self.clone();
-        }
-        // Goes by whom `heard` still names, and that is nobody when an operator is waiting on this.
-        let left = |worker_state| {
-            let weaker = heard.unconfirmed().filter(|(_, said)| *said <= worker_state);
-            let at =
-                weaker.filter(|&(serial, said)| said.max(self.state_of(serial)) == worker_state);
-            at.map(|(serial, _)| serial).collect()
-        };
-        let mut raised = Self {
-            matched: self.matched || heard.matched,
-            waiting: left(WorkerState::Waiting),
-            lapsed: left(WorkerState::Lapsed),
-            draining: left(WorkerState::Draining),
-            notes: BTreeMap::new(),
-            forgotten: self.forgotten.clone(),
-            last_names: self.last_names.clone(),
-            ..*self
-        };
-        if raised.unconfirmed_count() < self.unconfirmed_count() {
-            raised.answered_us = raised.answered_us.max(heard.answered_us);
-        }
-        for (&serial, note) in self.notes.iter().chain(&heard.notes) {
-            if raised.takes_note(serial, note) {
-                raised.notes.insert(serial, note.clone());
-            }
+            WorkerState::Lapsed => self.lapsed |= &raised,
+            WorkerState::Draining => self.draining |= &raised,
+            WorkerState::Stopped => self.notes.retain(|serial, _| !raised.contains(*serial)),
         }
         raised
     }
 
-    fn unconfirmed_count(&self) -> usize {
-        self.sets().map(|(set, _)| set.len()).sum()
+    /// Returns whether the verdict has changed.
+    pub(crate) fn take_note(&mut self, serial: Serial, note: Option<&str>) -> bool {
+        let Some(note) = note.filter(|_| self.state_of(serial) != WorkerState::Stopped) else {
+            return false;
+        };
+        let is_taken = match self.notes.get(&serial) {
+            Some(known) => known != note,
+            None => self.notes.len() < limits::NAMES_PER_LISTED_VERDICT,
+        };
+        if is_taken {
+            self.notes.insert(serial, note.into());
+        }
+        is_taken
+    }
+
+    pub(crate) fn name_forgotten<'a>(&mut self, names: impl Iterator<Item = &'a String>) {
+        let room = limits::NAMES_PER_VERDICT.saturating_sub(self.forgotten.len());
+        self.forgotten.extend(names.take(room).cloned());
     }
 
     /// Notes how long each proof took, the first time that it holds.
@@ -234,38 +223,5 @@ mod pairs {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Map, D::Error> {
         Ok(Vec::<(Serial, String)>::deserialize(from)?.into_iter().collect())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn merging_gives_each_worker_the_higher_of_its_two_standings() {
-        use WorkerState::{Draining, Lapsed, Stopped, Waiting};
-        let all = [Waiting, Lapsed, Draining, Stopped];
-        let pairs: Vec<_> = all.into_iter().flat_map(|a| all.map(|b| (a, b))).collect();
-        let serials = || (0..pairs.len() as u64).map(Serial);
-        let notes = |note: &str| serials().map(|serial| (serial, note.to_owned())).collect();
-        let fresh = StoredVerdict { waiting: serials().collect(), ..StoredVerdict::default() };
-        let mut stored =
-            StoredVerdict { notes: notes("old"), answered_us: Some(1), ..fresh.clone() };
-        let mut heard = StoredVerdict { notes: notes("new"), answered_us: Some(2), ..fresh };
-        for (serial, &(was, said)) in serials().zip(&pairs) {
-            stored.raise(serial, was);
-            heard.raise(serial, said);
-        }
-
-        let raised = stored.raised_by(&heard);
-        for (serial, &(was, said)) in serials().zip(&pairs) {
-            assert_eq!(raised.state_of(serial), was.max(said));
-            let note = raised.notes.get(&serial).map(String::as_str);
-            assert_eq!(note, (was.max(said) != Stopped).then_some("new"));
-        }
-        assert_eq!((raised.unconfirmed_count(), raised.answered_us), (9, Some(2)));
-        assert_eq!(raised.raised_by(&heard), raised);
-        let ended = StoredVerdict { ended: true, ..stored };
-        assert_eq!(ended.raised_by(&heard), ended);
     }
 }

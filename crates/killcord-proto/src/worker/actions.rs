@@ -3,12 +3,14 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use slab::Slab;
 
 use crate::base::grant::Grant;
 use crate::base::ids::{Epoch, LedgerId};
 use crate::base::restriction::{Restriction, RestrictionKind};
+use crate::base::scope::Scope;
 use crate::view::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,12 +89,24 @@ impl Actions {
         self.running.is_empty()
     }
 
-    /// An action passed the check before this restriction was applied, so its scopes alone decide. The
-    /// exception is one left over from a retired ledger, which every stop has to wait for.
-    pub fn cover(&mut self, restriction: &Restriction, ledger: LedgerId) {
+    /// An action passed the check before these were applied, so its scopes alone decide. The exception
+    /// is one left over from a retired ledger, which every stop has to wait for.
+    ///
+    /// It takes a whole update's restrictions, so that a flood of them reads each action once.
+    pub fn cover(&mut self, restrictions: &[Arc<Restriction>], ledger: LedgerId) {
+        if restrictions.is_empty() || self.running.is_empty() {
+            return;
+        }
+        let mut by_scope = BTreeMap::<&str, Vec<&Restriction>>::new();
+        for restriction in restrictions {
+            by_scope.entry(restriction.scope.as_str()).or_default().push(restriction);
+        }
         for (slot, action) in &mut self.running {
-            let void = restriction.kind == RestrictionKind::Stop && action.grant.ledger() != ledger;
-            if void || action.grant.scopes().any(|scope| restriction.scope.covers(scope)) {
+            let above = action.grant.scopes().flat_map(Scope::covering);
+            let covering = above.filter_map(|scope| by_scope.get(scope)).flatten().copied();
+            let all = if action.grant.ledger() == ledger { &[] } else { restrictions };
+            let voiding = all.iter().map(Arc::as_ref).filter(|it| it.kind == RestrictionKind::Stop);
+            for restriction in covering.chain(voiding) {
                 action.covered_by.insert(restriction.epoch, restriction.kind);
                 self.covered.insert(ActionId(slot));
             }

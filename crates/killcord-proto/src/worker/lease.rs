@@ -99,6 +99,10 @@ impl Lease {
         self.last_asked
     }
 
+    pub fn awaits_last_reply(&self) -> bool {
+        self.unanswered.contains_key(&self.last_asked)
+    }
+
     pub fn last_served(&self) -> u64 {
         self.last_served
     }

@@ -81,7 +81,9 @@ impl Worker {
             return;
         }
         let is_complete = self.apply(update);
-        if !is_complete {
+        // A long view comes in many pushes, and one renewal is enough to wait for their end.
+        let is_streaming = update.after <= self.ledger.epoch() && self.lease.awaits_last_reply();
+        if !is_complete && !is_streaming {
             self.link.ask_now();
         }
     }
@@ -134,18 +136,24 @@ impl Worker {
 
     /// Returns whether the view is now complete through the update's head.
     fn apply(&mut self, update: &Update) -> bool {
-        self.ledger.apply(update, |notice, view| match notice {
+        let (mut restrictions, mut lifted) = (Vec::new(), Vec::new());
+        let is_complete = self.ledger.apply(update, |notice, view| match notice {
             Notice::Restriction(restriction) => {
-                self.actions.cover(restriction, view.ledger());
+                restrictions.push(restriction.clone());
                 self.live_grants.note_match(restriction);
                 self.answer_due = true;
             }
-            Notice::Resume { lifts, .. } => self.answer_due |= self.actions.lift(lifts),
+            Notice::Resume { lifts, .. } => lifted.extend(lifts),
             Notice::Drill { .. } => self.answer_due = true,
             Notice::Agent(_) => {
                 self.actions.cover_revoked(view);
                 self.answer_due = true;
             }
-        })
+        });
+        self.actions.cover(&restrictions, update.head.ledger);
+        if !lifted.is_empty() {
+            self.answer_due |= self.actions.lift(&lifted);
+        }
+        is_complete
     }
 }

@@ -7,7 +7,6 @@ use killcord_proto::controller::{Controller, Output, Request, RequestId};
 use killcord_proto::store::record::{self, Author, Record};
 use killcord_proto::store::rows::{Change, Identity, Key, Row, Write};
 use killcord_proto::store::verdict::StoredVerdict;
-use killcord_sim::store::genesis;
 
 use crate::prelude::*;
 

@@ -227,7 +227,7 @@ fn after_a_recovery_a_controller_gives_tickets_of_the_new_ledger() {
     let stop = recovered(&mut fleet, true);
     fleet.resume(stop);
     let request = GrantRequest { scopes: vec!["prod".into()], tickets: vec![] };
-    let ticket = fleet.reader("admin").ticket(&request).unwrap();
+    let ticket = fleet.read("admin", |reader| reader.ticket(&request)).unwrap();
     assert_eq!(ticket.ledger, fleet.world.store.identity().lineage.ledger);
 }
 

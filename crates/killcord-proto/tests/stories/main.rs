@@ -1,9 +1,14 @@
 //! Each test is one promise of `docs/guarantees.md`, told as a sequence of events on the shipped
 //! machines. The simulator's oracle judges every step besides.
 
+mod alerts;
+mod archives;
 mod connections;
+mod floods;
 mod formats;
 mod gateways;
+mod late_proofs;
+mod long_views;
 mod lost_history;
 mod notes;
 mod pauses;
@@ -18,8 +23,10 @@ mod tokens;
 mod trees;
 
 mod prelude {
+    pub use std::sync::Arc;
     pub use std::time::Duration;
 
+    pub use killcord_proto::base::format::Format;
     pub use killcord_proto::base::ids::{Digest, Epoch};
     pub use killcord_proto::base::problem::Code;
     pub use killcord_proto::base::refusal::{GrantError, Refusal};
@@ -27,11 +34,13 @@ mod prelude {
     pub use killcord_proto::base::spec::Spec;
     pub use killcord_proto::controller::{Command, Config, Outcome};
     pub use killcord_proto::store::roster::Presence;
+    pub use killcord_proto::store::rows::{Key, Row, Write};
     pub use killcord_proto::store::verdict::{VerdictState, WorkerState};
     pub use killcord_proto::wire::{ToController, ToWorker};
     pub use killcord_proto::worker::Worker;
     pub use killcord_sim::event::{Event, Party};
     pub use killcord_sim::process::{Clock, Role, Start};
+    pub use killcord_sim::store::genesis;
     pub use killcord_sim::{Fleet, scope};
 
     pub const LEASE: Duration = Fleet::LEASE;
@@ -77,6 +86,29 @@ mod prelude {
 
     pub fn is_write(event: &Event) -> bool {
         matches!(event, Event::Write(..))
+    }
+
+    /// A ledger of that format, on which a few records fill a frame, an archive or a write.
+    pub fn in_slices_of(slice: usize, format: Format, names: &[&str]) -> Fleet {
+        let mut fleet = Fleet::on(Config { slice, ..Fleet::config() }, genesis(format, 0));
+        names.iter().for_each(|name| fleet.join(Fleet::spec(name)));
+        fleet
+    }
+
+    pub fn stop_tools(fleet: &mut Fleet, count: usize) -> Vec<Epoch> {
+        (0..count).map(|number| fleet.stop(&format!("tools/{number}"))).collect()
+    }
+
+    /// The writes that are sent while `story` runs.
+    pub fn writes(fleet: &mut Fleet, story: impl FnOnce(&mut Fleet)) -> Vec<Arc<Write>> {
+        let before = fleet.delivered.len();
+        story(fleet);
+        let events = fleet.delivered[before..].iter();
+        events
+            .filter_map(
+                |it| if let Event::Write(_, _, write) = it { Some(write.clone()) } else { None },
+            )
+            .collect()
     }
 
     /// How many such events are delivered while `story` runs.

@@ -45,7 +45,7 @@ fn only_so_many_notes_are_stored_and_they_are_read_back_whole() {
         fleet.begin(&name).unwrap();
     }
     let stop = fleet.stop("prod");
-    let stored = &**fleet.controller(0).state().verdict(stop).unwrap();
+    let stored = &*fleet.controller(0).state().verdict(stop).unwrap();
     assert_eq!(stored.notes.len(), limits::NAMES_PER_LISTED_VERDICT);
     let text = serde_json::to_string(stored).unwrap();
     assert_eq!(&serde_json::from_str::<StoredVerdict>(&text).unwrap(), stored);
@@ -56,8 +56,7 @@ fn a_stop_that_is_proved_no_longer_counts_as_unconfirmed() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.begin("a").unwrap();
     fleet.stop("prod");
-    let unconfirmed =
-        |fleet: &Fleet| fleet.controller(0).unconfirmed_stops(fleet.world.time_at(0).boot).count();
+    let unconfirmed = |fleet: &Fleet| fleet.controller(0).state().unconfirmed_stops().len();
     assert_eq!(unconfirmed(&fleet), 1);
     fleet.end("a");
     assert_eq!(unconfirmed(&fleet), 0);

@@ -106,5 +106,5 @@ fn answers_to_more_stops_than_fit_in_one_write_are_all_stored() {
     fleet.hold_back(is_write);
     fleet.deliver(pushes);
     fleet.release();
-    assert_eq!(fleet.controller(0).state().open_verdicts().count(), 0);
+    assert_eq!(fleet.controller(0).state().verdicts.open_rows().count(), 0);
 }

@@ -1,8 +1,5 @@
 //! What silence, a goodbye and an operator's word do to an entry.
 
-use killcord_proto::base::format::Format;
-use killcord_sim::store::genesis;
-
 use crate::prelude::*;
 
 /// From the last renewal until the entry is lost.

@@ -1,8 +1,6 @@
 //! Cached authority runs out.
 
-use killcord_proto::base::format::Format;
 use killcord_proto::base::limits;
-use killcord_sim::store::genesis;
 
 use crate::prelude::*;
 
@@ -89,9 +87,9 @@ fn no_lease_is_taken_on_a_view_that_is_short_of_the_head() {
         |event| matches!(event, Event::ToController(_, ToController::Renew(it)) if it.number > 1),
     );
     fleet.join(Fleet::spec("a"));
-    assert!(is_lapsed(fleet.check("a")));
+    assert!(!fleet.has_lease("a"));
     fleet.release();
-    assert!(fleet.has_lease("a") && is_stopped(fleet.check("a")));
+    assert!(fleet.has_lease("a") && !fleet.take_grant("a"));
 }
 
 #[test]

@@ -78,7 +78,7 @@ fn a_silent_worker_is_waited_out_one_and_a_quarter_leases_and_is_then_only_lapse
     );
     fleet.pass(3 * Fleet::FORGET_AFTER);
     assert_eq!(fleet.verdict(stop), VerdictState::Fenced);
-    assert_eq!(fleet.controller(0).unconfirmed_stops(fleet.world.time_at(0).boot).count(), 1);
+    assert_eq!(fleet.controller(0).state().unconfirmed_stops().len(), 1);
 
     fleet.reconnect("a");
     fleet.pass(LEASE);
@@ -229,6 +229,7 @@ fn an_answer_claims_no_stop_whose_running_work_it_has_no_room_to_list() {
         fleet.send(0, "admin", stop);
     }
     fleet.release();
+    fleet.pass(LEASE / 10);
     let last = fleet.controller(0).state().ledger.tip().epoch;
     assert_eq!(
         [Epoch(last.0 - 1), last].map(|stop| fleet.state_of("a", stop)),

@@ -110,7 +110,7 @@ fn no_error_names_a_scope_that_the_token_may_not_see() {
         Command::RevokeToken { name: "theirs".into() },
     ];
     let mut errors = commands.map(|command| fleet.command("ours", command).unwrap_err()).to_vec();
-    errors.push(fleet.reader("ours").receipt(stop).unwrap_err());
+    errors.push(fleet.read("ours", |reader| reader.receipt(stop)).unwrap_err());
     for error in errors {
         assert!(
             error.message.contains("another scope") && !error.message.contains("acme"),
@@ -123,7 +123,10 @@ fn no_error_names_a_scope_that_the_token_may_not_see() {
 fn an_agent_learns_nothing_from_a_controller() {
     let mut fleet = Fleet::running(&[]);
     fleet.create_token("agent", Role::Agent, &["prod"]);
-    assert_eq!(fleet.reader("agent").whoami(None).err().unwrap().code, Code::Forbidden);
+    assert_eq!(
+        fleet.read("agent", |reader| reader.whoami(None)).err().unwrap().code,
+        Code::Forbidden
+    );
 }
 
 #[test]

@@ -87,13 +87,14 @@ impl Fleet {
     }
 
     #[track_caller]
-    pub fn reader(&self, secret: &str) -> Reader<'_> {
-        self.controller(0).reader(Digest::of(secret), self.world.time_at(0)).expect("no such token")
+    pub fn read<T>(&self, secret: &str, query: impl FnOnce(Reader) -> T) -> T {
+        let moment = self.controller(0).moment(self.world.time_at(0));
+        query(moment.reader(Digest::of(secret)).expect("no such token"))
     }
 
     #[track_caller]
     pub fn report(&self, epoch: Epoch) -> Verdict {
-        self.reader("admin").verdict(epoch).expect("that record has no verdict")
+        self.read("admin", |reader| reader.verdict(epoch)).expect("that record has no verdict")
     }
 
     #[track_caller]

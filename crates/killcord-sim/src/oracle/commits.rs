@@ -84,7 +84,7 @@ impl Oracle {
         match &record.event {
             Event::Recover { .. } => self.recovered(),
             Event::Stop { scope, id, .. } | Event::Pause { scope, id } => {
-                let is_new = self.placed.values().all(|other| other.id.as_ref() != Some(id));
+                let is_new = self.placed.values().all(|other| !other.answers_to(id));
                 require!(is_new, "rule 4: {id} was committed twice");
                 let is_stop = matches!(record.event, Event::Stop { .. });
                 let kind = if is_stop { Kind::Stop } else { Kind::Pause };
@@ -175,7 +175,11 @@ impl Oracle {
         commit: &Commit,
     ) -> Judged {
         let forgotten = forgets.filter(|_| is_gone);
-        if entry.stands_for_lost_roster() && is_gone {
+        let was_given_up = self.given_up.contains(&entry.id);
+        if forgotten == Some(Forgotten::ByOperator) {
+            self.given_up.insert(entry.id);
+        }
+        if entry.stands_for_lost_roster() && is_gone && !was_given_up {
             require!(
                 forgotten == Some(Forgotten::ByOperator),
                 "the lost roster went on nobody's word"

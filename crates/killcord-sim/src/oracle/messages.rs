@@ -101,7 +101,7 @@ impl Oracle {
     pub fn require_saved(&self, unsaved: &BTreeSet<Arc<str>>, message: &ToWorker) -> Judged {
         if matches!(message, ToWorker::Lease { .. }) && self.history == History::Whole {
             for id in unsaved {
-                let is_saved = self.placed.values().any(|placed| placed.id.as_ref() == Some(id));
+                let is_saved = self.placed.values().any(|placed| placed.answers_to(id));
                 require!(is_saved, "a lease was given while {id} was unsaved");
             }
         }
@@ -116,8 +116,7 @@ impl Oracle {
     }
 
     pub fn acknowledged(&self, id: &str, epoch: Epoch) -> Judged {
-        let is_true =
-            self.placed.get(&epoch).is_some_and(|placed| placed.id.as_deref() == Some(id));
+        let is_true = self.placed.get(&epoch).is_some_and(|placed| placed.answers_to(id));
         require!(
             is_true || self.history != History::Whole,
             "rule 3: {id} was acknowledged as {epoch}, which it is not"

@@ -84,6 +84,20 @@ impl Placed {
         self.scopes.iter().any(|own| covers(own, scope))
     }
 
+    /// Whether a command with this id would be a repeat of it. An alert's id ends in its start, and
+    /// the same alert with an earlier start is the same firing.
+    fn answers_to(&self, id: &str) -> bool {
+        fn firing(id: &str) -> Option<(&str, u64)> {
+            let (alert, start) = id.strip_prefix("alert-")?.split_once('-')?;
+            Some((alert, start.parse().ok()?))
+        }
+        let Some(own) = self.id.as_deref() else { return false };
+        let both = firing(own).zip(firing(id));
+        let placed_ms = self.at.as_millis() as u64;
+        own == id
+            || both.is_some_and(|(own, other)| own.0 == other.0 && other.1 <= own.1.min(placed_ms))
+    }
+
     /// A stop ends all that was taken before its resume. A pause holds all while it is in force.
     fn forbids(&self, origin: &Origin) -> bool {
         let before_resume =
@@ -139,6 +153,8 @@ pub struct Oracle {
     conduct: Vec<Conduct>,
     owners: BTreeMap<WorkerId, usize>,
     ever_stored: BTreeSet<WorkerId>,
+    /// The entries that an operator has forgotten. Their removal may take further writes.
+    given_up: BTreeSet<WorkerId>,
     /// The entries made since history was last whole, which are the ones that the rules protect.
     protected: BTreeSet<WorkerId>,
 }
@@ -155,6 +171,7 @@ impl Oracle {
             conduct: Vec::new(),
             owners: BTreeMap::new(),
             ever_stored: BTreeSet::new(),
+            given_up: BTreeSet::new(),
             protected: BTreeSet::new(),
         }
     }

@@ -1,9 +1,10 @@
 //! What a seed has reached. A batch that never reaches something has not tested it.
 
+use killcord_proto::store::proof::ProvedBy;
 use killcord_proto::store::record::Event as Recorded;
-use killcord_proto::store::rows::{Change, Row};
+use killcord_proto::store::rows::Row;
 use killcord_proto::store::verdict::VerdictState;
-use killcord_proto::wire::{ToController, ToWorker};
+use killcord_proto::wire::ToController;
 use killcord_sim::event::Event;
 
 use super::Storm;
@@ -32,6 +33,7 @@ pub const MUST_REACH: &[&str] = &[
     "message: a view of several frames",
     "message: a goodbye said for another",
     "message: a supervisor answers for its frozen guards",
+    "operator: an alert fires",
     "operator: forgets a worker that is alive",
     "record: drill",
     "record: forget, by time",
@@ -49,6 +51,13 @@ pub const MUST_REACH: &[&str] = &[
     "role: a gateway acts for an agent",
     "role: a guard inside a tree",
     "role: a guard that does not understand pauses",
+    "row: a forget that takes several writes",
+    "row: archive",
+    "row: archive, with a worker lapsed",
+    "row: late answer",
+    "row: late answer, still draining",
+    "row: late goodbye",
+    "row: late word of an operator",
     "verdict: committed",
     "verdict: fenced, with a worker lapsed",
     "verdict: fenced, with a worker draining",
@@ -81,6 +90,21 @@ fn name(event: &Recorded) -> &'static str {
     }
 }
 
+fn row_name(row: &Row) -> Option<&'static str> {
+    Some(match row {
+        Row::Halt(_) => "record: halt",
+        Row::Archive(archive) if archive.lapsed.is_empty() => "row: archive",
+        Row::Archive(_) => "row: archive, with a worker lapsed",
+        Row::LateProof(late) => match late.by {
+            ProvedBy::Answer if late.proof.draining.is_empty() => "row: late answer",
+            ProvedBy::Answer => "row: late answer, still draining",
+            ProvedBy::Goodbye => "row: late goodbye",
+            ProvedBy::Forgetting(_) => "row: late word of an operator",
+        },
+        _ => return None,
+    })
+}
+
 impl Storm<'_> {
     pub(super) fn reach(&mut self, what: &'static str) {
         self.reached.insert(what);
@@ -97,14 +121,14 @@ impl Storm<'_> {
         match event {
             Event::Write(_, previous, write) if *previous == self.world.store.head => {
                 self.reached.extend(write.records().map(|record| name(&record.event)));
-                let halts = write.changes.iter().any(|it| matches!(it, Change::Put(Row::Halt(_))));
-                self.reach_if(halts, "record: halt");
+                self.reached.extend(write.rows().filter_map(row_name));
+                let forgets = write
+                    .records()
+                    .any(|it| matches!(it.event, Recorded::Forget { automatic: false, .. }));
+                let keeps = write.rows().any(|row| matches!(row, Row::Entry(_)));
+                self.reach_if(forgets && keeps, "row: a forget that takes several writes");
             }
-            Event::ToWorker(_, ToWorker::Lease { update, .. })
-                if update.through < update.head.epoch =>
-            {
-                self.reach("message: a view of several frames");
-            }
+            Event::CaughtUp(..) => self.reach("message: a view of several frames"),
             Event::ToController(_, ToController::Goodbye { witnessed: true, .. }) => {
                 self.reach("message: a goodbye said for another");
             }

@@ -37,9 +37,9 @@ const TOOLS: [&str; 3] = ["tools/email", "tools/email/send", "tools/shell"];
 const WIDE: [&str; 4] = ["prod", "prod/a", "tools", "zone"];
 const WORKERS_TOKEN: &str = "workers";
 
-/// A new ledger, one that has yet to be upgraded, and one whose first view takes two frames.
+/// A new ledger, one that has yet to be upgraded, and one with a history.
 static LEDGERS: LazyLock<[Snapshot; 3]> = LazyLock::new(|| {
-    [(Format::NEWEST, 0), (Format::FIRST, 0), (Format::NEWEST, limits::NOTICES_PER_FRAME)]
+    [(Format::NEWEST, 0), (Format::FIRST, 0), (Format::NEWEST, 12)]
         .map(|(format, old_drills)| store::genesis(format, old_drills))
 });
 
@@ -95,6 +95,8 @@ pub fn run(seed: u64, history: Option<&mut Vec<String>>) -> Result<BTreeSet<&'st
     let config = Config {
         max_lease: lease * 4,
         forget_after: lease * [2, 1000][random.usize(..2)],
+        // A small slice makes a few records fill a frame, an archive or a write.
+        slice: [1, 2, 4, limits::NOTICES_PER_FRAME][random.usize(..4)],
         ..Config::default()
     };
     let mut storm = Storm {

@@ -7,7 +7,9 @@ use killcord_proto::base::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::role::Role;
 use killcord_proto::base::scope::Scope;
+use killcord_proto::base::time::WallTime;
 use killcord_proto::controller::Command;
+use killcord_proto::store::firing::Firing;
 use killcord_proto::store::record::Event as Recorded;
 use killcord_proto::store::roster::{Entry, Presence};
 use killcord_sim::event::Event;
@@ -43,7 +45,7 @@ impl Storm<'_> {
         }
         let any = self.random.choice(self.world.oracle.placed.keys().copied());
         let in_force = self.random.choice(self.in_force());
-        match (self.random.usize(..28), any, in_force) {
+        match (self.random.usize(..30), any, in_force) {
             (0..8, _, Some(epoch)) => self.repeatable(Command::Resume { epochs: vec![epoch] }),
             (8..10, Some(epoch), _) => {
                 let controller = self.random.usize(..self.world.controllers.len());
@@ -61,6 +63,7 @@ impl Storm<'_> {
             }
             (17..20, ..) => self.change_a_token(),
             (20, ..) => self.repeatable(Command::Upgrade { to: Format::NEWEST }),
+            (28.., ..) => (0..2).for_each(|_| self.alert()),
             (roll, ..) => {
                 // A worker that joins just as a stop commits must be in its view or in its verdict.
                 if roll > 25 {
@@ -94,6 +97,15 @@ impl Storm<'_> {
             self.pick(&["admin", "admin", "admin", "admin", STOPPERS_TOKEN, WORKERS_TOKEN]);
         self.commands.push(command.clone());
         self.send_command(self.secret_of(sender).unwrap_or(*ADMIN), command);
+    }
+
+    /// Its start lies anywhere in the past, so it may or may not be the firing that is recorded.
+    fn alert(&mut self) {
+        let started = WallTime::from_unix(self.up_to(self.world.now));
+        let id = Firing::new(Digest::of("runaway"), started).to_string().into();
+        let (kind, scope) = (RestrictionKind::Stop, scope(TOOLS[2]));
+        self.reach("operator: an alert fires");
+        self.repeatable(Command::Restrict { kind, scope, id, skip_grace: false });
     }
 
     fn repeatable(&mut self, command: Command) {

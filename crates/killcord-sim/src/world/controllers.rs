@@ -11,15 +11,16 @@ use killcord_proto::base::time::{Now, WallTime};
 use killcord_proto::controller::{
     Command, ConnectionId, Controller, Outcome, Output, Request, RequestId,
 };
-use killcord_proto::store::replica::Replica;
+use killcord_proto::store::replica::{Position, Replica};
 use killcord_proto::store::verdict::VerdictState;
+use killcord_proto::wire::ToWorker;
 
 use super::World;
 use super::storage::Followed;
 use crate::event::{Event, Life, Link, Party};
 use crate::oracle::{History, Judged};
 use crate::process::Clock;
-use crate::require;
+
 use crate::store::ADMIN;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +40,8 @@ pub struct Node {
     pub(super) replica: Replica,
     pub(super) followed: VecDeque<(u64, Followed)>,
     pub(super) last_followed: u64,
-    pub(super) saw_lost_writes: bool,
+    /// Where it had got to, if the store has gone back from there.
+    pub(super) lost_position: Option<Position>,
     /// The ids of the stops and pauses whose writes it has said were not confirmed.
     unsaved: BTreeSet<Arc<str>>,
     links: BTreeSet<Link>,
@@ -65,7 +67,7 @@ impl World {
             replica: Replica::new(self.store.head),
             followed: VecDeque::new(),
             last_followed: 0,
-            saw_lost_writes: false,
+            lost_position: None,
             unsaved: BTreeSet::new(),
             links: BTreeSet::new(),
             requests: 0,
@@ -94,7 +96,7 @@ impl World {
         let machine = Controller::new(self.config.clone(), self.load()?, self.time_at(index));
         let node = &mut self.controllers[index];
         (node.machine, node.starts) = (Some(machine), node.starts + 1);
-        (node.replica, node.saw_lost_writes) = (Replica::new(self.store.head), false);
+        (node.replica, node.lost_position) = (Replica::new(self.store.head), None);
         self.report_all(index, true)?;
         self.run_controller(index)
     }
@@ -128,8 +130,8 @@ impl World {
         if self.oracle.history == History::Lost || is_retired {
             return Ok(());
         }
-        let reader = machine.reader(*ADMIN, self.time_at(controller));
-        match reader.and_then(|reader| reader.verdict(epoch)) {
+        let moment = machine.moment(self.time_at(controller));
+        match moment.reader(*ADMIN).and_then(|reader| reader.verdict(epoch)) {
             Ok(verdict) => {
                 let floor = floor.unwrap_or(VerdictState::Committed);
                 self.oracle.reported(&verdict, floor, &self.processes, self.now)
@@ -169,6 +171,9 @@ impl World {
             Event::BarrierEnded(life, barrier, seen) if life == this_life => {
                 machine.on_barrier_ended(barrier, seen, now);
             }
+            Event::CaughtUp(life, link, through) if life == this_life => {
+                machine.on_caught_up(connection(link), through, now.boot);
+            }
             Event::Follow(_, through) => {
                 while let Some((_, followed)) = node.followed.pop_front_if(|(n, _)| *n <= through) {
                     match followed {
@@ -195,24 +200,35 @@ impl World {
         }
     }
 
+    /// A controller does its work in slices, and one of those may leave nothing to show.
     pub(super) fn run_controller(&mut self, index: usize) -> Judged {
+        for _ in 0..100 {
+            self.carry_out_outputs(index)?;
+            if self.wake_at(Party::Controller(index)).is_none_or(|due| due > self.now) {
+                return Ok(());
+            }
+        }
+        Err(format!("controller {index} is in a busy loop"))
+    }
+
+    fn carry_out_outputs(&mut self, index: usize) -> Judged {
         let now = self.time_at(index);
         while let Some(output) =
             self.controllers[index].machine.as_mut().and_then(|machine| machine.poll(now))
         {
             let node = &mut self.controllers[index];
             match output {
-                Output::Send(id, message) => {
-                    let link = link(index, id);
-                    let process = &self.processes[link.process];
-                    self.oracle.controller_sent(
-                        link.process,
-                        process,
-                        &message,
-                        node.saw_lost_writes,
-                    )?;
-                    self.oracle.require_saved(&node.unsaved, &message)?;
-                    self.sent.push(Event::ToWorker(link, message));
+                Output::Send(id, message) => self.send_to_worker(index, id, message)?,
+                Output::CatchUp(mut frames) => {
+                    let id = frames.connection;
+                    for message in frames.by_ref() {
+                        self.send_to_worker(index, id, message)?;
+                    }
+                    self.sent.push(Event::CaughtUp(
+                        self.life(index),
+                        link(index, id),
+                        frames.through,
+                    ));
                 }
                 Output::Close(id) => {
                     if let Some(link) = node.links.take(&link(index, id)) {
@@ -223,6 +239,7 @@ impl World {
                 Output::Barrier(id) => self.send_barrier(index, id),
                 Output::Respond(id, outcome) => self.respond(index, id, outcome)?,
                 Output::VerdictChanged(epoch) => self.report(index, epoch, None)?,
+                Output::AnyVerdictChanged => self.report_all(index, false)?,
                 Output::Appended(_) => {}
                 Output::Damaged(damage) => {
                     return Err(format!(
@@ -231,8 +248,17 @@ impl World {
                 }
             }
         }
-        let is_idle = self.wake_at(Party::Controller(index)).is_none_or(|due| due > self.now);
-        require!(is_idle, "controller {index} is in a busy loop");
+        Ok(())
+    }
+
+    fn send_to_worker(&mut self, index: usize, id: ConnectionId, message: ToWorker) -> Judged {
+        let (link, node) = (link(index, id), &self.controllers[index]);
+        let process = &self.processes[link.process];
+        // Another controller may have made the very same writes again.
+        let saw_lost_writes = node.lost_position.is_some_and(|it| !self.store.has_been_at(it));
+        self.oracle.controller_sent(link.process, process, &message, saw_lost_writes)?;
+        self.oracle.require_saved(&node.unsaved, &message)?;
+        self.sent.push(Event::ToWorker(link, message));
         Ok(())
     }
 

@@ -158,7 +158,8 @@ impl World {
         self.store = self.store.as_of(to);
         self.oracle.history_lost(&self.store);
         for node in &mut self.controllers {
-            node.saw_lost_writes = node.replica.tip().revision > self.store.head.revision;
+            node.lost_position =
+                Some(node.replica.tip()).filter(|it| it.revision > self.store.head.revision);
         }
     }
 

@@ -18,6 +18,7 @@ use tonic_prost::ProstCodec;
 use super::messages::{
     Authenticate, AuthenticateResponse, Range, Txn, TxnResponse, WatchRequest, WatchResponse,
 };
+use super::space::SpaceWatch;
 use crate::store::StoreError;
 
 /// A call that a paused leader has swallowed hangs for seconds, while a later one gets through.
@@ -38,12 +39,17 @@ pub struct Options {
     pub user_and_password: Option<(String, String)>,
 }
 
+/// There is none before `auth enable`.
+type Token = Option<AsciiMetadataValue>;
+
 pub(super) struct Cluster {
+    pub space: SpaceWatch,
     members: Vec<(String, Channel)>,
     /// The member that answered last.
     preferred: watch::Sender<usize>,
     login: Option<Authenticate>,
-    token: parking_lot::Mutex<Option<AsciiMetadataValue>>,
+    /// The outcome of the last login, until a member turns it down.
+    token: parking_lot::Mutex<Option<Token>>,
     /// One for each member, so that a silent one holds up no login at another.
     logging_in: Vec<Mutex<()>>,
 }
@@ -69,6 +75,7 @@ impl Cluster {
             return Err(StoreError::Options("--etcd names no member; is a variable unset?".into()));
         }
         Ok(Self {
+            space: SpaceWatch::new(members.iter().map(|(url, _)| url.as_str()), options),
             logging_in: members.iter().map(|_| Mutex::new(())).collect(),
             members,
             preferred: watch::Sender::new(0),
@@ -85,7 +92,7 @@ impl Cluster {
     pub async fn txn(&self, txn: Txn) -> Result<TxnResponse, StoreError> {
         let (first, give_up_at) = (*self.preferred.borrow(), Instant::now() + TIMEOUT);
         let (mut attempts, mut next_at) = (FuturesUnordered::new(), Instant::now());
-        let (mut begun, mut cause) = (0, None);
+        let (mut begun, mut cause, mut refusal) = (0, None, None);
         loop {
             if Instant::now() >= next_at {
                 let (member, txn) = ((first + begun) % self.members.len(), txn.clone());
@@ -100,8 +107,12 @@ impl Cluster {
                     }
                     Err(status) => {
                         let said = format!("etcd at {}: {}", self.members[member].0, describe(&status));
-                        if matches!(status.code(), Code::ResourceExhausted | Code::PermissionDenied | Code::InvalidArgument | Code::OutOfRange) {
+                        // Whatever else one member says, such as "too many requests", another may serve.
+                        if status.message().contains("database space exceeded") {
                             return Err(StoreError::Unavailable(said));
+                        }
+                        if matches!(status.code(), Code::ResourceExhausted | Code::PermissionDenied | Code::InvalidArgument | Code::OutOfRange) {
+                            refusal = Some(said.clone());
                         }
                         // A member's own word says more than a refused connection to another.
                         cause = if status.source().is_none() { Some(said) } else { cause.or(Some(said)) };
@@ -111,7 +122,8 @@ impl Cluster {
                 () = sleep_until(next_at) => {}
                 () = sleep_until(give_up_at) => {
                     let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
-                    return Err(StoreError::Unavailable(format!("no quorum of etcd answered{cause}")));
+                    let silence = || format!("no quorum of etcd answered{cause}");
+                    return Err(StoreError::Unavailable(refusal.unwrap_or_else(silence)));
                 }
             }
         }
@@ -120,34 +132,39 @@ impl Cluster {
     async fn txn_at(&self, member: usize, txn: Txn) -> Result<TxnResponse, Status> {
         let token = self.token(member).await?;
         let outcome = self.call(member, "/etcdserverpb.KV/Txn", txn, token.clone()).await;
-        outcome.map_err(|status| {
-            // Tokens expire when idle, and when any user or role is changed.
-            let stale = status.code() == Code::Unauthenticated
-                || status.message().contains("revision of auth store is old");
-            if !stale {
-                return status;
-            }
-            self.token.lock().take_if(|current| Some(&*current) == token.as_ref());
-            Status::unauthenticated(status.message())
+        outcome.inspect_err(|status| {
+            // Tokens expire when idle, and when any user or role is changed. Without one, a call is
+            // refused from `auth enable` on, or is taken for that of the certificate's name.
+            let is_stale = status.code() == Code::Unauthenticated
+                || status.message().contains("revision of auth store is old")
+                || (token.is_none()
+                    && matches!(status.code(), Code::InvalidArgument | Code::PermissionDenied));
+            self.token.lock().take_if(|current| is_stale && *current == token);
         })
     }
 
-    async fn token(&self, member: usize) -> Result<Option<AsciiMetadataValue>, Status> {
+    async fn token(&self, member: usize) -> Result<Token, Status> {
         let Some(login) = &self.login else { return Ok(None) };
         let known = || self.token.lock().clone();
-        if known().is_none() {
-            let _turn = self.logging_in[member].lock().await;
-            if known().is_none() {
-                let reply: AuthenticateResponse = self
-                    .call(member, "/etcdserverpb.Auth/Authenticate", login.clone(), None)
-                    .await?;
-                let mut token = AsciiMetadataValue::try_from(reply.token)
-                    .map_err(|_| Status::internal("its token is not text"))?;
-                token.set_sensitive(true);
-                *self.token.lock() = Some(token);
-            }
+        if let Some(token) = known() {
+            return Ok(token);
         }
-        known().map(Some).ok_or_else(|| Status::unauthenticated("its token has expired"))
+        let _turn = self.logging_in[member].lock().await;
+        if let Some(token) = known() {
+            return Ok(token);
+        }
+        let token =
+            match self.call(member, "/etcdserverpb.Auth/Authenticate", login.clone(), None).await {
+                Ok(AuthenticateResponse { token }) => {
+                    let mut token = AsciiMetadataValue::try_from(token)
+                        .map_err(|_| Status::internal("its token is not text"))?;
+                    token.set_sensitive(true);
+                    Some(token)
+                }
+                Err(status) if status.message().contains("authentication is not enabled") => None,
+                Err(status) => return Err(status),
+            };
+        Ok(self.token.lock().insert(token).clone())
     }
 
     async fn ready(&self, member: usize) -> Result<Grpc<Channel>, Status> {
@@ -162,7 +179,7 @@ impl Cluster {
         member: usize,
         path: &'static str,
         message: Q,
-        token: Option<AsciiMetadataValue>,
+        token: Token,
     ) -> Result<R, Status> {
         let (mut grpc, path) = (self.ready(member).await?, PathAndQuery::from_static(path));
         Ok(grpc.unary(request(message, token), path, ProstCodec::default()).await?.into_inner())
@@ -194,7 +211,7 @@ impl Cluster {
     }
 }
 
-fn request<T>(message: T, token: Option<AsciiMetadataValue>) -> Request<T> {
+fn request<T>(message: T, token: Token) -> Request<T> {
     let mut request = Request::new(message);
     // A member that is cut off then says so, rather than leaving the call to hang.
     request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));

@@ -4,6 +4,7 @@
 //! compaction, is read from the log's keys, at the latest by the next barrier.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -13,17 +14,28 @@ use killcord_proto::store::replica::{Next, Position, Replica, Seen};
 use killcord_proto::store::rows::{Write, Written};
 use killcord_proto::store::state::State;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::layout::{Body, CHECKPOINT_EVERY, Layout, Logged, decode, decode_head, missing};
-use super::messages::{Compare, Txn, get, put};
-use crate::store::{Followed, Store, StoreError, encode};
+use super::checkpoint::{CHECKPOINT_EVERY, CHECKPOINT_EVERY_BYTES};
+use super::layout::{Body, Layout, Logged, decode, decode_head, missing};
+use super::messages::{Compare, Txn, delete, get, put};
+use crate::store::{Followed, Space, Store, StoreError, encode};
 
 /// Each barrier serves every renewal that is waiting, so this bounds etcd's load from any fleet.
 const BETWEEN_BARRIERS: Duration = Duration::from_millis(50);
 
+/// The least time that a controller leaves for another, which has lost a race to write.
+const GIVE_WAY: Duration = Duration::from_millis(20);
+
 pub struct Follower {
+    /// Tells this controller's mark in `waiting` from another's.
+    name: [u8; 8],
+    /// The bytes that it has logged since it last made a checkpoint.
+    logged_bytes: Arc<AtomicUsize>,
+    checkpointing: Arc<tokio::sync::Mutex<()>>,
     layout: Arc<Layout>,
     progress: Mutex<Progress>,
     followed: tokio::sync::Mutex<mpsc::UnboundedReceiver<Followed>>,
@@ -34,6 +46,9 @@ struct Progress {
     replica: Replica,
     reload_just_given: bool,
     next_barrier: Instant,
+    /// The revision that it leaves to another controller, and until when.
+    giving_way: Option<(Revision, Instant)>,
+    advanced: Arc<Notify>,
     /// What was last logged, so that a fleet's renewals do not each repeat it.
     damage_logged: Option<Damage>,
     followed: mpsc::UnboundedSender<Followed>,
@@ -44,6 +59,7 @@ impl Progress {
     fn advance(&mut self, previous: Position, logged: &[u8], write: Arc<Write>) {
         if self.replica.advance(previous, previous.after(&write, logged)) {
             _ = self.followed.send(Followed::Write(write));
+            self.advanced.notify_waiters();
         }
     }
 }
@@ -55,10 +71,15 @@ impl Follower {
             replica: Replica::new(position),
             reload_just_given: false,
             next_barrier: Instant::now(),
+            giving_way: None,
+            advanced: Arc::default(),
             damage_logged: None,
             followed,
         };
         Self {
+            name: killcord_net::random(),
+            logged_bytes: Arc::default(),
+            checkpointing: Arc::default(),
             layout,
             progress: progress.into(),
             followed: receiver.into(),
@@ -164,7 +185,8 @@ impl Follower {
     async fn reload(&self, rolled_back: bool) -> Result<(), StoreError> {
         let (snapshot, position) =
             self.layout.load().await?.ok_or_else(|| missing("the ledger"))?;
-        let state = State::load(snapshot)?;
+        let loading = spawn_blocking(|| State::load(snapshot)).await;
+        let state = loading.map_err(|error| StoreError::Unavailable(error.to_string()))??;
         let mut progress = self.progress.lock();
         if progress.replica.on_loaded(position, rolled_back) {
             tracing::warn!(rolled_back, "reloading the ledger from etcd");
@@ -210,22 +232,47 @@ impl Follower {
         }
     }
 
+    /// Without this, a controller under a flood would win every race, since it is the first to learn
+    /// of its own writes. No stop or answer from another controller would then be stored.
+    async fn give_way(&self, revision: Revision) {
+        let (until, advanced) = {
+            let mut progress = self.progress.lock();
+            let is_open = progress.replica.tip().revision < revision;
+            match progress.giving_way.take() {
+                Some((left, until)) if left == revision && is_open => {
+                    (until, progress.advanced.clone().notified_owned())
+                }
+                _ => return,
+            }
+        };
+        _ = timeout_at(until, advanced).await;
+    }
+
     async fn try_write(&self, write: Arc<Write>) -> Result<Written, StoreError> {
+        self.give_way(write.revision).await;
         let (layout, previous) = (&self.layout, self.tip()?);
         if write.revision != previous.revision.next() {
             return Ok(Written::Conflict);
         }
-        let logged = layout.stage(previous, &write).await?;
+        let began = Instant::now();
+        let (logged, bytes) = layout.stage(previous, &write).await?;
         let (key, position) = (layout.log_key(write.revision), previous.after(&write, &logged));
+        let waiting = || layout.key("waiting");
         let txn = Txn {
             compare: vec![Compare::holds(layout.key("head"), Some(encode(&previous)))],
             success: vec![
+                get(waiting()),
                 put(layout.key("head"), encode(&position)),
                 put(key.clone(), logged.clone()),
+                delete(waiting(), String::new()),
             ],
-            failure: vec![get(key)],
+            failure: vec![get(key), put(waiting(), self.name.into())],
         };
         let mut done = layout.cluster.txn(txn).await?;
+        if done.succeeded && done.take_value(0).is_some_and(|loser| loser != self.name) {
+            let pause = (began.elapsed() * 2).clamp(GIVE_WAY, 5 * GIVE_WAY);
+            self.progress.lock().giving_way = Some((write.revision.next(), Instant::now() + pause));
+        }
         // An attempt that timed out, or was overtaken, may be the one that was committed.
         let winner = if done.succeeded { Some(logged.clone()) } else { done.take_value(0) };
         if winner.as_ref() != Some(&logged) {
@@ -236,16 +283,29 @@ impl Follower {
                 StoreError::Unavailable("this controller was far behind etcd".into())
             });
         }
-        let (layout, revision) = (layout.clone(), write.revision);
         self.progress.lock().advance(previous, &logged, write);
-        if revision.0.is_multiple_of(CHECKPOINT_EVERY) {
-            tokio::spawn(async move {
-                if let Err(error) = layout.checkpoint_if_due(revision).await {
-                    tracing::warn!(%error, "no checkpoint was made");
-                }
-            });
-        }
+        self.consider_checkpoint(position.revision, bytes);
         Ok(Written::Committed)
+    }
+
+    fn consider_checkpoint(&self, revision: Revision, bytes: usize) {
+        let before = self.logged_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let is_time = revision.0.is_multiple_of(CHECKPOINT_EVERY)
+            || (before + bytes) / CHECKPOINT_EVERY_BYTES > before / CHECKPOINT_EVERY_BYTES;
+        let Some(Ok(turn)) = is_time.then(|| self.checkpointing.clone().try_lock_owned()) else {
+            return;
+        };
+        let (layout, logged_bytes, known) =
+            (self.layout.clone(), self.logged_bytes.clone(), before + bytes);
+        // It parses the whole log, which must not keep a barrier's task waiting.
+        spawn_blocking(move || {
+            match Handle::current().block_on(layout.checkpoint_if_due(revision, known)) {
+                Ok(true) => _ = logged_bytes.fetch_sub(known, Ordering::Relaxed),
+                Ok(false) => {}
+                Err(error) => tracing::warn!(%error, "no checkpoint was made"),
+            }
+            drop(turn);
+        });
     }
 }
 
@@ -282,7 +342,11 @@ impl Store for Follower {
         })
     }
 
+    fn space(&self) -> Option<Space> {
+        self.layout.cluster.space.fullest()
+    }
+
     fn maintain(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.watch())
+        Box::pin(async { _ = tokio::join!(self.watch(), self.layout.cluster.space.keep_looking()) })
     }
 }

@@ -1,9 +1,11 @@
 //! The store that any number of controllers share.
 
+mod checkpoint;
 mod cluster;
 mod follower;
 mod layout;
 pub mod messages;
+mod space;
 
 use std::sync::Arc;
 
@@ -52,7 +54,7 @@ impl Etcd {
 
     /// Puts a whole ledger in place, unless the prefix holds one. Returns whether it did.
     pub async fn create(&self, state: &State) -> Result<bool, StoreError> {
-        self.0.install(&state.snapshot(), None).await
+        self.0.install(state.snapshot(), None).await
     }
 
     /// Puts a whole ledger in place of whatever is there, and running controllers reload it.
@@ -66,7 +68,7 @@ impl Etcd {
             // Past what is there, or those controllers would take it for a rollback.
             let snapshot =
                 Snapshot { revision: present.max(state.revision).next(), ..state.snapshot() };
-            if self.0.install(&snapshot, head).await? {
+            if self.0.install(snapshot, head).await? {
                 return Ok(());
             }
         }

@@ -9,6 +9,7 @@ use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
+use crate::controller::departures::Departure;
 use crate::controller::draft::Draft;
 use crate::store::access::Caller;
 use crate::store::record::{Author, Event};
@@ -33,13 +34,8 @@ pub(super) fn forget(
         })?;
         caller.require_on_stored(Permission::Administer, entry.spec.interests())?;
         // A mistaken word must not cost the fence, so it is taken only once the lease is over.
-        let awaited = || {
-            state
-                .owed_by(serial)
-                .filter_map(|epoch| state.verdict(epoch))
-                .any(|verdict| verdict.waiting.contains(serial))
-        };
-        if entry.presence != Presence::Lost && (!entry.kept_for_verdict || awaited()) {
+        let is_awaited = state.verdicts.listed().waiting.contains(serial);
+        if entry.presence != Presence::Lost && (!entry.kept_for_verdict || is_awaited) {
             return Err(Code::Conflict.because(format!(
                 "{} (#{serial}) may still hold a lease; it can be forgotten once `killcord status` shows it lost",
                 entry.spec.name
@@ -47,14 +43,8 @@ pub(super) fn forget(
         }
         entries.push(entry);
     }
-    for entry in &entries {
-        for epoch in draft.owed_by(entry.serial) {
-            let forgotten = &mut draft.verdict(epoch).forgotten;
-            if forgotten.len() < limits::NAMES_PER_VERDICT {
-                forgotten.push(entry.spec.name.clone());
-            }
-        }
-        draft.remove_entry(entry);
+    for &entry in &entries {
+        draft.depart(Departure { entry, is_forgotten: true });
     }
     let workers = entries.iter().map(|entry| entry.spec.name.clone()).collect();
     Ok(Decision::Drafted(Outcome::Recorded(

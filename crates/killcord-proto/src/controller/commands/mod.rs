@@ -68,6 +68,17 @@ pub enum Outcome {
     Current,
 }
 
+impl Outcome {
+    /// Those whose verdicts the command may have begun or ended.
+    pub(super) fn epochs(&self) -> &[Epoch] {
+        match self {
+            Self::Recorded(epoch) => std::slice::from_ref(epoch),
+            Self::Resumed(resumed) => &resumed.lifted,
+            Self::Repeated(_) | Self::Current => &[],
+        }
+    }
+}
+
 pub(super) enum Decision {
     /// True once the draft is committed.
     Drafted(Outcome),
@@ -89,7 +100,7 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
         command,
         Command::Restrict { .. } | Command::Resume { .. } | Command::Drill { .. }
     );
-    if draft.sealed || !(shares_a_write || draft.is_empty()) {
+    if draft.sealed || !(shares_a_write || (draft.is_empty() && draft.may_seal)) {
         return Ok(Decision::NextWrite);
     }
     if let Some(halted) = state.halted()

@@ -13,6 +13,7 @@ use crate::base::role::Permission;
 use crate::base::scope::Scope;
 use crate::controller::draft::Draft;
 use crate::store::access::Caller;
+use crate::store::firing::Firing;
 use crate::store::ledger::no_restriction_at;
 use crate::store::record::{Author, Event};
 
@@ -27,7 +28,7 @@ pub(super) fn restrict(
     author: Author,
 ) -> Result<Decision, Problem> {
     caller.require_on(Permission::Restrict, [scope])?;
-    if let Some(first) = draft.state.ledger.restriction_with_id(id) {
+    if let Some(first) = draft.state.ledger.repeated_by(id) {
         if first.kind == kind && first.scope == *scope {
             return Ok(Decision::AlreadySo(Outcome::Repeated(first.epoch)));
         }
@@ -36,7 +37,8 @@ pub(super) fn restrict(
             "the id `{id}` already names the {kind} on {scope} at epoch {epoch}; choose another id"
         )));
     }
-    if !draft.restriction_ids.insert(id.clone()) {
+    let claim = Firing::from_id(id).map_or_else(|| id.clone(), |firing| firing.alert.into());
+    if !draft.restriction_ids.insert(claim) {
         return Ok(Decision::NextWrite);
     }
 
@@ -68,12 +70,14 @@ pub(super) fn resume(
     let state = draft.state;
     caller.require(Permission::Resume)?;
     require_count("epochs", epochs.len(), limits::LIFTS_PER_RESUME)?;
-    let mut lifts = Vec::new();
+    if draft.lifted.len() + epochs.len() > limits::LIFTS_PER_RESUME {
+        return Ok(Decision::NextWrite);
+    }
+    let (mut cursor, mut lifts) = (state.ledger.cursor(), Vec::new());
     for &epoch in epochs.iter().collect::<BTreeSet<_>>() {
-        let restriction =
-            state.ledger.restriction(epoch).ok_or_else(|| no_restriction_at(epoch))?;
+        let restriction = cursor.restriction(epoch).ok_or_else(|| no_restriction_at(epoch))?;
         caller.require_on_stored(Permission::Resume, [&restriction.scope])?;
-        if state.ledger.in_force().contains(&epoch) {
+        if state.ledger.in_force().contains(epoch) {
             lifts.push(restriction);
         }
     }

@@ -63,13 +63,11 @@ pub(super) fn create(
 fn store_token(draft: &mut Draft, token: Token, event: Event, author: Author) -> Decision {
     let (roster, epoch) = (&draft.state.roster, draft.record(event, author));
     if token.role == Role::Agent {
-        let mut gateways = roster.concerned_by(&token.scopes[0]);
-        gateways.retain(|&serial| {
-            roster.get(serial).is_some_and(|entry| {
-                entry.spec.serves_agent(&token.scopes) || entry.stands_for_lost_roster()
-            })
-        });
-        draft.await_answers(epoch, gateways, true);
+        let gateways = &roster.concerned_by(&token.scopes[0]) & roster.gateways();
+        let entries = gateways.iter().filter_map(|serial| roster.get(serial));
+        let serving =
+            entries.filter(|it| it.spec.serves_agent(&token.scopes) || it.stands_for_lost_roster());
+        draft.await_answers(epoch, serving.map(|entry| entry.serial).collect(), true);
     }
     draft.change(Change::Put(Row::Token(token.into())));
     Decision::Drafted(Outcome::Recorded(epoch))
@@ -118,7 +116,7 @@ pub(super) fn revoke(
 ) -> Result<Decision, Problem> {
     let tokens = &draft.state.tokens;
     let token = managed(tokens, caller, name)?;
-    if !tokens.valid().any(|other| other.is_unlimited_admin() && other.id != token.id) {
+    if !tokens.has_unlimited_admin_besides(token.id) {
         let why = format!(
             "`{name}` is the last admin token that has no scope limit; create another first"
         );

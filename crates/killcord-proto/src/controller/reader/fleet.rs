@@ -1,8 +1,7 @@
 //! Looking over the fleet: who is there, and whom a stop would hit.
 
-use super::{Reader, nearest};
-use crate::api::census::Census;
-use crate::api::{Branch, Hit, Preview};
+use super::{Reader, census, nearest};
+use crate::api::{Branch, FleetQuery, Hit, Preview};
 use crate::base::limits;
 use crate::base::problem::Problem;
 use crate::base::restriction::RestrictionKind;
@@ -11,28 +10,21 @@ use crate::base::scope::Scope;
 use crate::store::roster::Entry;
 
 impl Reader<'_> {
-    pub fn census(&self) -> Result<Census, Problem> {
-        let caller = self.allowed(Permission::View)?;
-        let seen = self
-            .state
-            .roster
-            .entries()
-            .filter(|entry| !entry.kept_for_verdict && caller.sees_worker(entry));
-        Ok(Census { workers: seen.map(|entry| (entry.spec.clone(), entry.presence)).collect() })
-    }
-
-    /// It leaves out branches that are beside the caller's scopes.
-    pub fn mark_restricted(&self, branches: &mut Vec<Branch>) -> Result<(), Problem> {
+    /// The tree of scopes, without the branches that are beside the caller's.
+    pub fn branches(&self, query: &FleetQuery) -> Result<Vec<Branch>, Problem> {
         let (caller, ledger) = (self.allowed(Permission::View)?, &self.state.ledger);
+        let seen =
+            self.state.roster.entries().filter(|it| !it.kept_for_verdict && caller.sees_worker(it));
+        let mut branches = census::branches(seen, query)?;
         branches.retain(|branch| caller.sees(&branch.scope));
-        for branch in branches {
+        for branch in &mut branches {
             let in_force =
-                ledger.covering(&branch.scope).filter(|epoch| ledger.in_force().contains(epoch));
+                ledger.covering(&branch.scope).filter(|epoch| ledger.in_force().contains(*epoch));
             branch.held_by = in_force
-                .filter_map(|epoch| Some(ledger.restriction(epoch)?.kind))
+                .filter_map(|epoch| ledger.kind(epoch))
                 .max_by_key(|kind| *kind == RestrictionKind::Stop);
         }
-        Ok(())
+        Ok(branches)
     }
 
     /// It is refused to whoever the stop would be refused to.
@@ -40,11 +32,8 @@ impl Reader<'_> {
         let (state, caller) = (self.state, self.caller);
         caller.require_on(Permission::Restrict, [&scope])?;
         let covers = |scopes: &[Scope]| scopes.iter().any(|own| scope.covers(own));
-        let concerned = state
-            .roster
-            .concerned_by(&scope)
-            .into_iter()
-            .filter_map(|serial| state.roster.get(serial));
+        let concerned = state.roster.concerned_by(&scope);
+        let concerned = concerned.iter().filter_map(|serial| state.roster.get(serial));
         let (workers, watchers): (Vec<_>, Vec<_>) =
             concerned.partition(|entry| covers(&entry.spec.scopes));
         let agents: Vec<_> = state

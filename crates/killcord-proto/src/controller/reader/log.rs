@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use crate::api::{Log, LogLine, LogQuery};
+use crate::base::ids::Epoch;
 use crate::base::limits;
 use crate::base::problem::Problem;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
 use crate::base::time::parse_duration;
-use crate::store::record::{Event, Record};
+use crate::store::ledger::Filed;
+use crate::store::record::Event;
 
 use super::{Reader, invalid, optional_scope, page, page_size};
 
@@ -25,28 +27,34 @@ impl Reader<'_> {
         let wanted = |other: &Scope| {
             caller.sees(other) && scope.as_ref().is_none_or(|scope| scope.overlaps(other))
         };
-        let kept = |record: &&Arc<Record>| {
+        let kept = |filed: &Arc<Filed>| {
+            let record = &filed.record;
             let in_scope = match &record.event {
                 Event::Stop { .. }
                 | Event::Pause { .. }
                 | Event::Resume { .. }
-                | Event::Drill { .. } => ledger.scopes_of(record).any(wanted),
+                | Event::Drill { .. } => filed.scopes().any(wanted),
                 Event::TokenCreated { scopes, .. } if scopes.iter().any(wanted) => true,
                 Event::Recover { .. } | Event::Upgrade { .. } => true,
                 _ => scope.is_none() && caller.token.scopes.is_empty(),
             };
             in_scope && since.is_none_or(|since| record.at >= since)
         };
-        let all = ledger.records();
-        let before =
-            all.partition_point(|record| query.cursor.is_none_or(|cursor| record.epoch < cursor));
+        let end = Epoch(u64::MAX);
         let (scanned, scan_cursor) = match query.after {
-            Some(after) => page(ledger.after(after).iter(), LOG_SCAN, |record| record.epoch),
-            None => page(all[..before].iter().rev(), LOG_SCAN, |record| record.epoch),
+            Some(after) => page(ledger.epochs(after, end), LOG_SCAN, |epoch| *epoch),
+            None => page(
+                ledger.epochs(Epoch(0), query.cursor.unwrap_or(end)).rev(),
+                LOG_SCAN,
+                |epoch| *epoch,
+            ),
         };
-        let (records, cursor) = page(scanned.into_iter().filter(kept), size, |record| record.epoch);
-        let line = |record: &Arc<Record>| {
-            LogLine::new(record, self.render(record.epoch, limits::NAMES_PER_LISTED_VERDICT))
+        let mut reading = ledger.cursor();
+        let scanned = scanned.into_iter().filter_map(|epoch| reading.get(epoch));
+        let (records, cursor) = page(scanned.filter(kept), size, |filed| filed.record.epoch);
+        let line = |filed: Arc<Filed>| {
+            let verdict = self.render(filed.record.epoch, limits::NAMES_PER_LISTED_VERDICT);
+            LogLine::new(&filed.record, verdict)
         };
         Ok(Log {
             ledger: self.state.ledger_id(),

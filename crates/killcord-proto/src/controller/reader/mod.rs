@@ -1,5 +1,6 @@
 //! What the API shows. All of it comes from committed writes, cut down to what the caller may see.
 
+mod census;
 mod fleet;
 mod grants;
 mod log;
@@ -7,16 +8,18 @@ mod nearest;
 mod status;
 mod verdicts;
 
-use super::Controller;
-use super::judge::Judge;
+use std::time::Duration;
+
+use super::judge::Clocks;
 use crate::api::{TokenInfo, WhoAmI};
+use crate::base::ids::Digest;
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::{Permission, Role};
 use crate::base::scope::Scope;
 use crate::base::time::Now;
 use crate::store::access::Caller;
-use crate::store::rows::Snapshot;
+
 use crate::store::state::State;
 use crate::store::tokens::Token;
 
@@ -49,22 +52,44 @@ fn page<T, K>(
     (items, cursor)
 }
 
+/// A controller as it was at one time. Queries read this, and so keep nobody waiting.
+pub struct Moment {
+    pub state: State,
+    pub(super) clocks: Clocks,
+    /// Why no lease would be given even after a barrier.
+    pub unavailable_reason: Option<Problem>,
+    pub now: Now,
+}
+
+impl Moment {
+    /// The queries, as the holder of the secret with this hash may ask them.
+    pub fn reader(&self, credential: Digest) -> Result<Reader<'_>, Problem> {
+        let Self { state, clocks, unavailable_reason, now } = self;
+        let (caller, unavailable_reason) = (state.caller(credential)?, unavailable_reason.clone());
+        Ok(Reader { state, clocks, unavailable_reason, caller, now: *now })
+    }
+
+    /// How many stops in force are not yet `stopped`, and the age of the oldest.
+    pub fn unconfirmed_stops(&self) -> (usize, Duration) {
+        let stops = self.state.unconfirmed_stops();
+        let age = stops.iter().next().and_then(|oldest| {
+            let by_wall = || Some(self.now.wall.since(self.state.ledger.get(oldest)?.at));
+            self.clocks.age(oldest, self.now.boot).or_else(by_wall)
+        });
+        (stops.len(), age.unwrap_or_default())
+    }
+}
+
 /// One caller's look at the state. It changes nothing.
 pub struct Reader<'a> {
     state: &'a State,
-    /// Only for when leases end.
-    judge: &'a Judge,
+    clocks: &'a Clocks,
     unavailable_reason: Option<Problem>,
     caller: Caller<'a>,
     now: Now,
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(controller: &'a Controller, caller: Caller<'a>, now: Now) -> Self {
-        let (state, judge) = (&controller.state, &controller.contributors.judge);
-        Self { state, judge, unavailable_reason: controller.unavailable_reason(), caller, now }
-    }
-
     pub fn caller(&self) -> Caller<'a> {
         self.caller
     }
@@ -86,6 +111,7 @@ impl<'a> Reader<'a> {
             ledger,
             time: self.now.wall,
             trouble,
+            warnings: Vec::new(),
         })
     }
 
@@ -99,8 +125,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Holds the signing key, so only an admin without a scope limit may have it.
-    pub fn backup(&self) -> Result<Snapshot, Problem> {
+    pub fn backup(&self) -> Result<State, Problem> {
         self.caller.require_on(Permission::Administer, [&Scope::root()])?;
-        Ok(self.state.snapshot())
+        Ok(self.state.clone())
     }
 }

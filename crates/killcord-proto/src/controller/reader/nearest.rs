@@ -12,16 +12,18 @@ const SUGGESTIONS: usize = 3;
 pub(super) fn near(state: &State, caller: Caller, typed: &Scope) -> Near {
     let depth = typed.as_str().split('/').count();
     let mut best = BTreeSet::new();
-    for known in state.roster.known_scopes().filter(|known| !known.is_root() && caller.sees(known))
-    {
-        // Never shallower than what was typed: that would suggest stopping more than was meant.
-        for candidate in known.covering().skip(depth) {
-            best.insert((distance(typed.as_str(), candidate), candidate));
+    let is_seen = |known: &str| {
+        caller.token.scopes.is_empty() || Scope::parse(known).is_ok_and(|known| caller.sees(&known))
+    };
+    for (known, is_named) in state.roster.known_scopes().filter(|(known, _)| *known != "*") {
+        let candidate = (distance(typed.as_str(), known), known);
+        let is_better =
+            best.len() <= SUGGESTIONS || best.last().is_some_and(|last| candidate < *last);
+        // A mere parent of a scope, shallower than what was typed, would stop more than was meant.
+        if is_better && (is_named || known.split('/').count() >= depth) && is_seen(known) {
+            best.insert(candidate);
         }
-        if known.covering().count() <= depth {
-            best.insert((distance(typed.as_str(), known.as_str()), known.as_str()));
-        }
-        while best.len() > SUGGESTIONS + 1 {
+        if best.len() > SUGGESTIONS + 1 {
             best.pop_last();
         }
     }

@@ -1,7 +1,6 @@
 //! What is in force, and the workers.
 
 use std::collections::BTreeSet;
-use std::ops::Bound::{Excluded, Unbounded};
 
 use crate::api::{Status, StatusQuery, WorkerStatus};
 use crate::base::format::Format;
@@ -10,6 +9,7 @@ use crate::base::limits;
 use crate::base::problem::Problem;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
+use crate::base::set::Epochs;
 use crate::store::roster::Entry;
 
 use super::{Reader, invalid, optional_scope, page, page_size};
@@ -39,12 +39,12 @@ impl Reader<'_> {
         let (listed_workers, workers_cursor) = page(unread, size, |entry| entry.serial);
 
         let around = about.iter().chain(named.iter().flat_map(|entry| entry.spec.interests()));
-        let narrowed = self.stops_asked_for(query, around.cloned().collect())?;
-        let in_force = narrowed.as_ref().unwrap_or(state.ledger.in_force());
-        let unread =
-            in_force.range((Unbounded, query.stops_cursor.map_or(Unbounded, Excluded))).rev();
-        let (epochs, stops_cursor) = page(unread.copied(), size, |epoch| *epoch);
-        let verdict = |epoch| self.render(epoch, limits::NAMES_PER_LISTED_VERDICT);
+        let in_force = self.stops_asked_for(query, around.cloned().collect())?;
+        let unread = in_force.before(query.stops_cursor.unwrap_or(Epoch(u64::MAX)));
+        let (epochs, stops_cursor) = page(unread, size, |epoch| *epoch);
+        let verdict = |epoch| {
+            self.render(epoch, limits::NAMES_PER_LISTED_VERDICT).filter(|it| caller.sees(&it.scope))
+        };
         Ok(Status {
             ledger: state.ledger_id(),
             epoch: state.ledger.tip().epoch,
@@ -52,6 +52,7 @@ impl Reader<'_> {
             newest_format: Format::NEWEST,
             signer: state.identity.lineage.key.fingerprint(),
             trouble: self.unavailable_reason.clone(),
+            warnings: Vec::new(),
             stops: epochs.into_iter().filter_map(verdict).collect(),
             stops_total: in_force.len(),
             stops_cursor,
@@ -61,36 +62,28 @@ impl Reader<'_> {
         })
     }
 
-    /// The stops in force that the query keeps and the caller may see, unless that is all of them.
+    /// The stops in force that the query keeps and the caller may see.
     fn stops_asked_for(
         &self,
         query: &StatusQuery,
         around: BTreeSet<Scope>,
-    ) -> Result<Option<BTreeSet<Epoch>>, Problem> {
+    ) -> Result<Epochs, Problem> {
         let (ledger, caller) = (&self.state.ledger, self.caller);
         let typed_or_root = |typed: &Option<String>| {
             typed.as_deref().map(Scope::parse_shown).transpose().map_err(invalid)
         };
         let (on, covering) = (typed_or_root(&query.on)?, typed_or_root(&query.covering)?);
-        let candidates: Vec<_> = match on.as_ref().or(covering.as_ref()) {
-            Some(scope) => ledger.covering(scope).collect(),
-            None if !around.is_empty() => {
-                around.iter().flat_map(|scope| ledger.overlapping(scope)).collect()
-            }
-            None if caller.token.scopes.is_empty() => return Ok(None),
-            None => {
-                caller.token.scopes.iter().flat_map(|scope| ledger.overlapping(scope)).collect()
-            }
+        let asked_for: Epochs = match (on, covering) {
+            (Some(scope), _) => ledger.on(scope.as_str()).collect(),
+            (None, Some(scope)) => ledger.covering(&scope).collect(),
+            _ if around.is_empty() => ledger.in_force().clone(),
+            _ => ledger.overlapping(around.iter(), Epoch(0)).collect(),
         };
-        let kept = |epoch: &Epoch| {
-            let restriction =
-                ledger.in_force().get(epoch).and_then(|epoch| ledger.restriction(*epoch));
-            restriction.is_some_and(|restriction| {
-                caller.sees(&restriction.scope)
-                    && on.as_ref().is_none_or(|on| restriction.scope == *on)
-            })
-        };
-        Ok(Some(candidates.into_iter().filter(kept).collect()))
+        let in_force = &asked_for & ledger.in_force();
+        if caller.token.scopes.is_empty() {
+            return Ok(in_force);
+        }
+        Ok(&in_force & &ledger.overlapping(caller.token.scopes.iter(), Epoch(0)).collect())
     }
 }
 

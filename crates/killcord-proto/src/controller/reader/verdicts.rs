@@ -61,16 +61,14 @@ impl Reader<'_> {
             let note = verdict.notes.get(&serial).cloned();
             let lease_end = entry
                 .filter(|_| worker_state != WorkerState::Lapsed)
-                .and_then(|entry| self.judge.lease_ends(epoch, entry));
+                .and_then(|entry| self.clocks.lease_ends(epoch, entry.spec.authority()));
             let lease_ends_ms = lease_end.map_or(0, |end| millis(end.since(self.now.boot)));
             (sees_all || entry.is_some_and(|entry| caller.sees_worker(entry))).then(|| {
                 Unconfirmed { serial, name: name.clone(), state: worker_state, lease_ends_ms, note }
             })
         });
-        let awaited =
-            verdict.unconfirmed().filter(|(_, worker_state)| *worker_state != WorkerState::Lapsed);
-        let lease_ends = awaited
-            .filter_map(|(serial, _)| self.judge.lease_ends(epoch, state.roster.get(serial)?));
+        let awaited = &verdict.waiting | &verdict.draining;
+        let last_lease = self.clocks.leases_end(epoch, &awaited, &state.roster).next_back();
         let (waiting, lapsed, draining) =
             (verdict.waiting.len(), verdict.lapsed.len(), verdict.draining.len());
         let stopped = verdict.concerned.saturating_sub(waiting + lapsed + draining);
@@ -82,7 +80,7 @@ impl Reader<'_> {
             scope: scope.clone(),
             now: matches!(record.event, Event::Stop { skip_grace: true, .. }),
             lifted: matches!(kind, VerdictKind::Stop | VerdictKind::Pause)
-                && !state.ledger.in_force().contains(&epoch),
+                && !state.ledger.in_force().contains(epoch),
             ledger: state.ledger_id(),
             matched: verdict.matched,
             state: verdict.state(),
@@ -100,7 +98,7 @@ impl Reader<'_> {
                 .collect(),
             at: record.at,
             author: record.author.clone(),
-            leases_end_ms: lease_ends.max().map_or(0, |end| millis(end.since(self.now.boot))),
+            leases_end_ms: last_lease.map_or(0, |(end, _)| millis(end.since(self.now.boot))),
             near: None,
             warnings: Vec::new(),
         })

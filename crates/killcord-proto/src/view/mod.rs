@@ -1,8 +1,12 @@
 //! A copy of the ledger's effect on some scopes, and the check against it.
 
+mod reasons;
+mod stops;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use self::stops::Stops;
 use crate::base::grant::Grant;
 use crate::base::ids::{Digest, Epoch, LedgerId, TokenId};
 use crate::base::refusal::{GrantError, Refusal};
@@ -14,18 +18,12 @@ use crate::wire::{Agent, Notice};
 pub struct View {
     ledger: LedgerId,
     epoch: Epoch,
-    scopes: BTreeMap<Scope, History>,
-    in_force: BTreeMap<Epoch, Scope>,
+    stops: Stops,
+    /// Those in force, oldest first. A pause leaves nothing behind once it is lifted.
+    pauses: BTreeMap<Scope, Vec<Arc<Restriction>>>,
+    paused_scopes: BTreeMap<Epoch, Scope>,
     agents: BTreeMap<TokenId, Arc<Agent>>,
     agents_by_hash: BTreeMap<Digest, Arc<Agent>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct History {
-    /// Never evicted: it is what keeps old grants void after the resume.
-    last_stop: Option<Arc<Restriction>>,
-    last_stop_without_grace: Epoch,
-    in_force: Vec<Arc<Restriction>>,
 }
 
 impl View {
@@ -33,8 +31,9 @@ impl View {
         Self {
             ledger,
             epoch: Epoch(0),
-            scopes: BTreeMap::new(),
-            in_force: BTreeMap::new(),
+            stops: Stops::default(),
+            pauses: BTreeMap::new(),
+            paused_scopes: BTreeMap::new(),
             agents: BTreeMap::new(),
             agents_by_hash: BTreeMap::new(),
         }
@@ -42,11 +41,6 @@ impl View {
 
     pub fn ledger(&self) -> LedgerId {
         self.ledger
-    }
-
-    /// For a controller, whose new ledger keeps the records of the one that it succeeds.
-    pub(crate) fn move_to(&mut self, successor: LedgerId) {
-        self.ledger = successor;
     }
 
     /// The epoch through which this view is complete.
@@ -57,18 +51,16 @@ impl View {
     /// The caller applies notices in order and leaves none out.
     pub(crate) fn apply(&mut self, notice: &Notice) {
         match notice {
-            Notice::Restriction(restriction) => {
-                let history = self.scopes.entry(restriction.scope.clone()).or_default();
-                if restriction.kind == RestrictionKind::Stop {
-                    history.last_stop = Some(restriction.clone());
+            Notice::Restriction(restriction) => match restriction.kind {
+                RestrictionKind::Stop => self.stops.add(restriction),
+                RestrictionKind::Pause => {
+                    self.pauses
+                        .entry(restriction.scope.clone())
+                        .or_default()
+                        .push(restriction.clone());
+                    self.paused_scopes.insert(restriction.epoch, restriction.scope.clone());
                 }
-                if restriction.skip_grace {
-                    history.last_stop_without_grace = restriction.epoch;
-                }
-                history.in_force.reserve_exact(1);
-                history.in_force.push(restriction.clone());
-                self.in_force.insert(restriction.epoch, restriction.scope.clone());
-            }
+            },
             Notice::Resume { lifts, .. } => {
                 for &epoch in lifts {
                     self.lift(epoch);
@@ -104,11 +96,12 @@ impl View {
     }
 
     fn lift(&mut self, epoch: Epoch) {
-        let Some(scope) = self.in_force.remove(&epoch) else { return };
-        let history = self.scopes.get_mut(&scope).expect("a restriction in force has a history");
-        history.in_force.retain(|restriction| restriction.epoch != epoch);
-        if history.in_force.is_empty() && history.last_stop.is_none() {
-            self.scopes.remove(&scope);
+        self.stops.lift(epoch);
+        let Some(scope) = self.paused_scopes.remove(&epoch) else { return };
+        let pauses = self.pauses.get_mut(&scope).expect("a pause in force is listed");
+        pauses.retain(|pause| pause.epoch != epoch);
+        if pauses.is_empty() {
+            self.pauses.remove(&scope);
         }
     }
 
@@ -130,28 +123,18 @@ impl View {
         if self.has_revoked(grant) {
             return Err(Refusal::UnknownAgent);
         }
-        let mut paused = None;
-        for (history, taken) in self.histories(grant) {
-            let voiding = history.last_stop.iter().filter(|stop| stop.epoch > taken);
-            for restriction in voiding.chain(&history.in_force) {
-                match restriction.kind {
-                    RestrictionKind::Stop => return Err(restriction.refusal()),
-                    RestrictionKind::Pause => paused = Some(restriction),
-                }
-            }
+        if let Some(stopped) =
+            covering(grant).find_map(|(scope, taken)| self.stops.refusal(scope, taken))
+        {
+            return Err(stopped);
         }
+        let paused = covering(grant).filter_map(|(scope, _)| self.pauses.get(scope)?.last()).last();
         paused.map_or(Ok(()), |pause| Err(pause.refusal()))
     }
 
     /// Whether a stop that refuses `grant` was given with `--now`.
     pub fn skips_grace(&self, grant: &Grant) -> bool {
-        self.histories(grant).any(|(history, taken)| history.last_stop_without_grace > taken)
-    }
-
-    fn histories<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = (&'a History, Epoch)> {
-        grant.stamped_scopes().iter().flat_map(|(scope, taken)| {
-            scope.covering().filter_map(|above| Some((self.scopes.get(above)?, *taken)))
-        })
+        covering(grant).any(|(scope, taken)| self.stops.last_without_grace(scope) > Some(taken))
     }
 
     /// A grant with all the scopes of `parents` at their old epochs, and `added` at this view's.
@@ -197,4 +180,12 @@ impl View {
             _ => Ok(grant),
         }
     }
+}
+
+/// Every scope that covers one of the grant's, with the epoch at which that one was taken.
+fn covering(grant: &Grant) -> impl Iterator<Item = (&str, Epoch)> {
+    grant
+        .stamped_scopes()
+        .iter()
+        .flat_map(|(scope, taken)| scope.covering().map(|above| (above, *taken)))
 }
