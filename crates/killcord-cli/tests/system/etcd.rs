@@ -135,6 +135,8 @@ fn etcd_is_reached_with_a_client_certificate() {
     let _controller = lab
         .controller_on(7117, &format!("{trusting} --etcd-cert client.pem --etcd-key client.key"));
     lab.kc("stop prod --allow-unmatched").exits(0);
+    let metrics = || lab.http(ADMIN, "GET /metrics", "").1.to_string();
+    eventually("a look at etcd's size", || metrics().contains("store_used_ratio 0.0"));
     let [distrustful, anonymous] = refused.map(|serve| serve.finish().exits(1));
     distrustful.complains("certificate");
     anonymous.complains("Check --etcd and its options");
@@ -179,6 +181,74 @@ fn a_login_to_etcd_is_made_again_when_its_token_expires() {
     std::thread::sleep(Duration::from_secs(4));
     lab.kc("stop prod --allow-unmatched").exits(0);
     assert_ne!(logins(), before);
+}
+
+#[test]
+fn a_controller_with_a_login_serves_before_during_and_after_auth_enable() {
+    let lab = Lab::without_controller();
+    let etcd = Etcd::with(&lab, "http", "--bcrypt-cost 4", "");
+    fs::write(lab.path("password"), "hunter2").unwrap();
+    let options = format!("{} --etcd-user kc --etcd-password-file password", etcd.option());
+    let _controller = lab.controller_on(7117, &options);
+    let (_worker, effects) = lab.worker("a", "--scope prod");
+    for line in [
+        "user add root:r",
+        "user add kc:hunter2",
+        "role add kc",
+        "role grant-permission kc --prefix readwrite /killcord/",
+        "user grant-role kc kc",
+        "auth enable",
+        "--user root:r role add another",
+        "--user root:r auth disable",
+        "auth enable",
+    ] {
+        etcd.ctl(&lab, line).exits(0);
+        assert_eq!(lab.http(ADMIN, "POST /v1/stops", r#"{"scope": "test"}"#).0, 200, "{line}");
+    }
+    std::thread::sleep(LEASE);
+    effects.assert_growing();
+}
+
+#[test]
+fn a_member_that_says_too_many_requests_is_passed_over() {
+    let lab = Lab::without_controller();
+    let (etcd, busy) = (Etcd::start(&lab), lab.at(2381));
+    let refusing = format!(
+        "frontend busy\n mode http\n timeout client 30s\n bind {busy} proto h2\n http-request return \
+         status 200 hdr grpc-status 8 hdr grpc-message \"etcdserver: too many requests\"\n"
+    );
+    fs::write(lab.path("busy.cfg"), refusing).unwrap();
+    let _haproxy = lab.program("haproxy").args(["-db", "-f", "busy.cfg"]).start();
+    eventually("HAProxy's start", || std::net::TcpStream::connect(busy).is_ok());
+    lab.kc(&format!("serve --listen 127.0.0.1:0 --etcd {busy}"))
+        .exits(1)
+        .complains("too many requests");
+    let _controller = lab.controller_on(7117, &format!("--etcd {busy},{}", etcd.url));
+    let (worker, _) = lab.worker("a", "--scope prod");
+    lab.kc("stop prod").exits(0);
+    worker.finish().exits(77);
+}
+
+#[test]
+fn status_doctor_and_the_metrics_warn_once_etcd_is_half_full() {
+    let lab = Lab::without_controller();
+    let etcd = Etcd::with(&lab, "http", "--quota-backend-bytes 4194304", "");
+    let _controller = lab.controller_on(7117, &etcd.option());
+    let share_used = || {
+        let metrics = lab.http(ADMIN, "GET /metrics", "").1;
+        let mut lines = metrics.as_str().unwrap().lines();
+        lines
+            .find_map(|it| it.strip_prefix("killcord_store_used_ratio ")?.parse::<f64>().ok())
+            .unwrap()
+    };
+    eventually("a look at etcd's size", || share_used() > 0.0);
+    assert!(lab.status()["warnings"].is_null());
+    for key in 0..22 {
+        etcd.ctl(&lab, &format!("put filler/{key} {}", "x".repeat(100_000))).exits(0);
+    }
+    eventually("another look", || share_used() > 0.5);
+    lab.kc("status").exits(0).prints("WARNING: etcd has used").prints("of its quota of 4 MiB");
+    lab.kc("doctor").prints("of its quota");
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod history;
 mod input;
 mod leases;
 mod limits;
+mod load;
 mod nesting;
 mod paths;
 mod sandboxes;
