@@ -25,3 +25,17 @@ groups:
           severity: page
         annotations:
           summary: No controller can give a lease, so the fleet is held.
+      - alert: KillcordStoreFillingUp
+        expr: max(killcord_store_used_ratio) > 0.5
+        labels:
+          severity: warning
+        annotations:
+          summary: etcd has used over half of its quota. The fleet is held once it is full.
+          description: Compact and defragment it, or raise its --quota-backend-bytes.
+      - alert: KillcordAlertsLeftOut
+        expr: sum(increase(killcord_truncated_alerts_total[10m])) > 0
+        labels:
+          severity: page
+        annotations:
+          summary: A notification was cut short, so some alerts stopped nothing.
+          description: Raise the receiver's max_alerts, or make its groups smaller.

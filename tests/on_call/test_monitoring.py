@@ -4,8 +4,10 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from hashlib import sha256
 from pathlib import Path
 
+import pytest
 from support import KILLCORD, ROOT, accepts, eventually, free_address, killcord_command
 
 
@@ -29,6 +31,25 @@ def samples(text):
     return {name: float(value) for name, value in pairs}
 
 
+def start_alertmanager(processes, config):
+    (processes.folder / "config.yml").write_text(config)
+    address = free_address()
+    listen = "{}:{}".format(*address)
+    processes.start(
+        "prometheus-alertmanager",
+        "--config.file=config.yml",
+        "--storage.path=alerts",
+        "--cluster.listen-address=",
+        f"--web.listen-address={listen}",
+    )
+    eventually(lambda: accepts(address))
+    return listen
+
+
+def alert(scope, status="firing", starts="1", **labels):
+    return {"status": status, "startsAt": starts, "labels": {"killcord_scope": scope, **labels}}
+
+
 def test_alertmanager_stops_a_scope_once_and_resumes_nothing(operator, processes, worker, token):
     stopped, paused, spared = (worker(name, f"prod/{name}") for name in "abc")
     webhook = {
@@ -40,17 +61,7 @@ def test_alertmanager_stops_a_scope_once_and_resumes_nothing(operator, processes
         "route": {"receiver": "killcord", **timing},
         "receivers": [{"name": "killcord", "webhook_configs": [webhook]}],
     }
-    (processes.folder / "config.yml").write_text(json.dumps(config))
-    address = free_address()
-    listen = "{}:{}".format(*address)
-    processes.start(
-        "prometheus-alertmanager",
-        "--config.file=config.yml",
-        "--storage.path=alerts",
-        "--cluster.listen-address=",
-        f"--web.listen-address={listen}",
-    )
-    eventually(lambda: accepts(address))
+    listen = start_alertmanager(processes, json.dumps(config))
 
     def fire(**times):
         labels = [
@@ -88,13 +99,53 @@ def test_alertmanager_stops_a_scope_once_and_resumes_nothing(operator, processes
 
 
 def test_a_bad_or_resolved_alert_stops_nothing_and_costs_no_other_its_stop(operator):
-    def alert(scope, status="firing", **labels):
-        return {"status": status, "startsAt": "1", "labels": {"killcord_scope": scope, **labels}}
-
     alerts = [alert(""), alert("*"), alert("customers/"), alert("a", "resolved"), alert("c")]
     alerts.append(alert("b", killcord_action="resume"))
     assert "stopped nothing" in call("/v1/alerts", {"alerts": alerts})
     assert [stop["scope"] for stop in operator.status()["stops"]] == ["c"]
+
+
+@pytest.mark.parametrize(("group_by", "jobs"), [("killcord_scope", 20), ("alertname", 2000)])
+def test_the_shipped_receiver_outlives_a_controller(operator, processes, token, group_by, jobs):
+    (processes.folder / "killcord-token").write_text(token("stopper"))
+    config = (ROOT / "deploy/alertmanager.yml").read_text().replace("/etc/alertmanager/", "")
+    config = config.replace("[killcord_scope]", f"[{group_by}]")
+    gone = "http://{}:{}".format(*free_address())
+    for number, url in enumerate([gone, *[os.environ["KILLCORD_URL"]] * 2], 1):
+        config = config.replace(f"https://killcord-{number}.internal:7117", url)
+    listen = start_alertmanager(processes, config)
+    notes = {"summary": "It spends too much. " * 40}
+    labels = [{"alertname": "Spend", "killcord_scope": f"jobs/{job}"} for job in range(jobs)]
+    alerts = [{"labels": own, "annotations": notes} for own in labels]
+    assert call(f"http://{listen}/api/v2/alerts", alerts) == ""
+    eventually(lambda: operator.status()["stops_total"] == jobs)
+    assert operator.status()["epoch"] == jobs + 2
+
+
+def test_a_firing_whose_start_moves_back_does_not_undo_a_resume(operator):
+    def fire(starts):
+        return json.loads(call("/v1/alerts", {"alerts": [alert("a", starts=starts)]}))["epochs"]
+
+    assert fire("2020-01-01T12:00:00.123456789Z") == [2]
+    operator.resume("a")
+    assert fire("2020-01-01T11:59:58Z") == fire("2020-01-01T13:00:00.123+01:00") == [2]
+    assert fire("2020-01-01T12:05:00Z") == [4]
+
+
+def test_a_firing_that_the_last_release_recorded_is_not_recorded_again(operator):
+    firing = alert("a", starts="2020-01-01T12:00:00Z")
+    text = json.dumps([firing["labels"], firing["startsAt"]], separators=(",", ":"))
+    call("/v1/stops", {"scope": "a", "id": "alert-" + sha256(text.encode()).hexdigest()[:32]})
+    assert json.loads(call("/v1/alerts", {"alerts": [firing]})) == {"epochs": [2]}
+
+
+def test_alerts_that_were_left_out_or_had_no_data_stop_nothing_and_are_reported(operator):
+    alerts = [alert("a", alertname=name) for name in ["DatasourceNoData", "DatasourceError"]]
+    reply = json.loads(call("/v1/alerts", {"alerts": [*alerts, alert("b")], "truncatedAlerts": 7}))
+    assert reply["epochs"] == [None, None, 2]
+    assert "left out 7 alerts" in reply["warnings"][0]
+    assert "2 alerts" in reply["warnings"][1]
+    assert samples(call("/metrics"))["killcord_truncated_alerts_total"] == 7
 
 
 def test_metrics_pass_promtool_and_do_not_grow_with_the_fleet(operator, worker, cable):
