@@ -11,6 +11,7 @@ use killcord_proto::store::recovery::LOST_ROSTER;
 use rustix::process::Signal;
 
 use crate::fleet::{self, Fleet, WORKERS};
+use crate::flood::Flood;
 use crate::judge::Outage;
 use crate::operator::Operator;
 use crate::zones::Server::{Controller, Member};
@@ -33,6 +34,7 @@ pub enum Fault {
     QuorumLost,
     OutOfSpace,
     OldSnapshot,
+    FloodOfStops,
 }
 
 impl Fault {
@@ -60,6 +62,7 @@ impl Trial<'_> {
             Fault::LeaderPaused => self.servers_down(leader, Signal::STOP)?,
             Fault::FollowerKilled => self.servers_down(follower, Signal::KILL)?,
             Fault::FollowerPaused => self.servers_down(follower, Signal::STOP)?,
+            Fault::FloodOfStops => self.flood_of_stops(any)?,
             Fault::RollingRestart => self.rolling_restart()?,
             Fault::ZoneCutOff => silence = Some((Some(any), self.zone_cut_off(any)?)),
             Fault::ControllerCutFromEtcd => controller_cut_from_etcd(any)?,
@@ -105,6 +108,22 @@ impl Trial<'_> {
                 self.zones.signal(zone, server, Signal::CONT)?;
             }
         }
+        Ok(())
+    }
+
+    /// Every worker watches the scopes of the flood, and none works in them.
+    fn flood_of_stops(&mut self, zone: usize) -> anyhow::Result<()> {
+        let mut flood = Flood::start(zone, FAULT_LASTS)?;
+        sleep(FAULT_LASTS / 3);
+        let (began, mut stop) = (Instant::now(), self.operator.draft(Some("half/1")));
+        let (status, said) = stop.send(" --timeout 1ms")?;
+        let took = began.elapsed();
+        ensure!(
+            matches!(status, Some(0 | 3 | 4)) && took < COMMIT_WITHIN,
+            "a stop exited {status:?} after {took:?}: {said}"
+        );
+        self.operator.finish(stop, zone % 3 + 1)?;
+        println!("{:>6} {} stops", "", flood.finish()?);
         Ok(())
     }
 

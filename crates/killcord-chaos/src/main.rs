@@ -3,6 +3,7 @@
 
 mod faults;
 mod fleet;
+mod flood;
 mod judge;
 mod operator;
 mod worker;

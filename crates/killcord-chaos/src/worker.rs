@@ -17,6 +17,7 @@ pub fn work(number: usize) -> anyhow::Result<()> {
     let mut note = |line: String| file.write_all(format!("{line}\n").as_bytes());
     let guard = Guard::builder(&own)
         .scope(&half)
+        .watch("jobs")
         .name(&name)
         .lease(LEASE)
         .timeout(LEASE * 10)

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::eventually;
 
 pub const ZONES: [usize; 3] = [1, 2, 3];
-const TOKEN: &str = "the-admin-token-of-a-fault-run";
+pub const TOKEN: &str = "the-admin-token-of-a-fault-run";
 const PEERS: &str =
     "--initial-cluster 1=http://10.0.0.1:2380,2=http://10.0.0.2:2380,3=http://10.0.0.3:2380";
 
@@ -34,7 +34,7 @@ pub fn controller_url(zone: usize) -> String {
     format!("http://10.0.0.{zone}:7117")
 }
 
-fn command(program: impl AsRef<OsStr>) -> Command {
+pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command
         .env_clear()
