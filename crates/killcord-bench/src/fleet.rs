@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use killcord::Builder;
 use killcord_guard::roles::HostedGuard;
 use killcord_net::linux::boot_time;
 
@@ -27,6 +28,13 @@ pub fn scope(worker: usize) -> String {
 
 impl Fleet {
     pub async fn join(serve: &Serve, workers: usize) -> anyhow::Result<Self> {
+        Self::join_with(workers, |scope| serve.guard(scope)).await
+    }
+
+    pub async fn join_with(
+        workers: usize,
+        guard: impl Fn(&str) -> Builder,
+    ) -> anyhow::Result<Self> {
         let at_once = (workers / 100).clamp(1, JOINING_AT_ONCE);
         let mut pace =
             tokio::time::interval(RENEWAL_PERIOD.mul_f64(at_once as f64 / workers as f64));
@@ -34,7 +42,7 @@ impl Fleet {
         for first in (0..workers).step_by(at_once) {
             pace.tick().await;
             let joining = (first..workers.min(first + at_once))
-                .map(|n| HostedGuard::connect(serve.guard(&scope(n)), None));
+                .map(|n| HostedGuard::connect(guard(&scope(n)), None));
             batches.push(tokio::spawn(try_join_all(joining)));
         }
         let mut guards = Vec::new();

@@ -5,7 +5,7 @@ mod check;
 mod fleet;
 mod gateway;
 mod leak;
-mod ledger;
+mod load;
 mod peers;
 mod process;
 mod report;
@@ -33,8 +33,14 @@ enum Suite {
     Leak,
     /// A controller with 10,000 workers
     Scale,
+    /// A flood of stops, beside dead workers
+    Flood,
+    /// Forgetting dead workers after many stops
+    Forget,
     /// What a long ledger costs
     Ledger,
+    /// A restart under a fleet that uses TLS
+    Tls,
     /// What `killcord run` adds to a command
     Supervisor,
     /// The gateway, beside nginx
@@ -48,18 +54,21 @@ enum Suite {
 struct Options {
     /// [default: all but soak]
     suites: Vec<Suite>,
-    /// Take under a minute, with fewer samples and at most 1,000 workers
+    /// Take a few minutes, with fewer samples and at most 1,000 workers
     #[arg(long)]
     quick: bool,
     /// How long the soak lasts
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
     soak_for: Duration,
-    /// Use these sizes of fleet for `stop`, and the largest of them for `scale`
+    /// Use these sizes of fleet for `stop` and `tls`, and the largest of them for `scale`
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = RangedU64ValueParser::<usize>::new().range(50..=20_000))]
     workers: Vec<usize>,
     /// Be the floor's server, for this many listeners
     #[arg(long, hide = true)]
     floor: Option<usize>,
+    /// Be a process that holds this many guards
+    #[arg(long, hide = true)]
+    crowd: Option<usize>,
 }
 
 /// How much is measured.
@@ -99,6 +108,9 @@ async fn main() -> anyhow::Result<()> {
     if let Some(listeners) = options.floor {
         return stop::floor::serve(listeners);
     }
+    if let Some(guards) = options.crowd {
+        return load::crowd::play(guards).await;
+    }
     ensure!(!cfg!(debug_assertions), "figures from a debug build mean nothing; use scripts/bench");
     let effort = Effort { quick: options.quick };
     let largest = options.workers.iter().copied().max().unwrap_or(effort.pick(1000, 10_000));
@@ -118,7 +130,10 @@ async fn main() -> anyhow::Result<()> {
             Suite::Stop => stop::measure(&mut report, effort, &options.workers).await?,
             Suite::Leak => leak::measure(&mut report, effort).await?,
             Suite::Scale => scale::measure(&mut report, effort, largest).await?,
-            Suite::Ledger => ledger::measure(&mut report, effort).await?,
+            Suite::Flood => load::flood::measure(&mut report, effort).await?,
+            Suite::Forget => load::forget::measure(&mut report, effort).await?,
+            Suite::Ledger => load::ledger::measure(&mut report, effort).await?,
+            Suite::Tls => load::tls::measure(&mut report, effort, &options.workers).await?,
             Suite::Supervisor => supervisor::measure(&mut report, effort)?,
             Suite::Gateway => gateway::measure(&mut report, effort).await?,
             Suite::Soak => soak::measure(&mut report, effort, options.soak_for).await?,

@@ -44,6 +44,15 @@ impl Process {
         Ok(proc_field(&format!("/proc/{}/status", self.0.id()), "VmRSS:")? / 1024.0)
     }
 
+    pub fn most_resident_mib(&self) -> anyhow::Result<f64> {
+        Ok(proc_field(&format!("/proc/{}/status", self.0.id()), "VmHWM:")? / 1024.0)
+    }
+
+    /// All that it has passed to `write`.
+    pub fn written_mib(&self) -> anyhow::Result<f64> {
+        Ok(proc_field(&format!("/proc/{}/io", self.0.id()), "wchar:")? / 1024.0 / 1024.0)
+    }
+
     /// In the kernel and outside it, by all threads.
     pub fn cpu_seconds(&self) -> anyhow::Result<f64> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;

@@ -5,7 +5,8 @@ use std::process::Command;
 
 use anyhow::ensure;
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::Method;
 use http_body_util::{BodyExt, Full};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -45,10 +46,14 @@ pub struct Serve {
 impl Serve {
     /// On the embedded store, unless a cluster is given.
     pub fn start(etcd: Option<&Cluster>) -> anyhow::Result<Self> {
+        Self::with(etcd, &[])
+    }
+
+    pub fn with(etcd: Option<&Cluster>, options: &[String]) -> anyhow::Result<Self> {
         let (folder, address) = (folder_on_disk()?, free_address()?);
         let mut command = Command::new(beside_this_executable("killcord")?);
         command.args(["serve", "--listen", &address.to_string()]);
-        command.env(settings::ADMIN_TOKEN, TOKEN);
+        command.args(options).env(settings::ADMIN_TOKEN, TOKEN);
         match etcd {
             Some(cluster) => command.arg("--etcd").arg(cluster.urls.join(",")),
             None => command.arg("--data").arg(folder.path()),
@@ -80,8 +85,11 @@ impl Serve {
     }
 
     pub fn guard(&self, scope: &str) -> Builder {
-        let urls: Vec<_> = self.controllers().map(|serve| serve.address.to_string()).collect();
-        Guard::builder(scope).url(&urls.join(",")).token(TOKEN)
+        Guard::builder(scope).url(&self.urls()).token(TOKEN)
+    }
+
+    pub fn urls(&self) -> String {
+        self.controllers().map(|serve| serve.address.to_string()).collect::<Vec<_>>().join(",")
     }
 
     /// A command that has this controller's address and token.
@@ -100,9 +108,24 @@ impl Serve {
         route: &str,
         body: &impl Serialize,
     ) -> anyhow::Result<T> {
-        let request = http::Request::post(format!("http://{}{route}", self.address))
+        self.call(Method::POST, route, serde_json::to_vec(body)?).await
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, route: &str) -> anyhow::Result<T> {
+        self.call(Method::GET, route, Vec::new()).await
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        route: &str,
+        body: Vec<u8>,
+    ) -> anyhow::Result<T> {
+        let request = http::Request::builder()
+            .method(method)
+            .uri(format!("http://{}{route}", self.address))
             .header("authorization", format!("Bearer {TOKEN}"))
-            .body(serde_json::to_vec(body)?.into())?;
+            .body(body.into())?;
         let (head, body) = self.http.request(request).await?.into_parts();
         let body = body.collect().await?.to_bytes();
         ensure!(head.status.is_success(), "{route}: {}", String::from_utf8_lossy(&body));
@@ -131,12 +154,15 @@ impl Serve {
         self.post::<Resumed>("/v1/resumes", &request).await.map(drop)
     }
 
-    /// Places a stop on `jobs/N` for each number.
+    /// Returns once it is committed.
+    pub async fn place_stop(&self, scope: String) -> anyhow::Result<Verdict> {
+        let (scope, reason) = (Some(scope), Some("cancelled by its owner".into()));
+        self.post("/v1/stops", &RestrictionRequest { scope, reason, ..Default::default() }).await
+    }
+
+    /// Places a stop on `jobs/N` for each number, 200 at a time.
     pub async fn cancel_jobs(&self, numbers: std::ops::Range<usize>) -> anyhow::Result<()> {
-        let scopes: Vec<_> = numbers.map(|job| format!("jobs/{job}")).collect();
-        for batch in scopes.chunks(200) {
-            try_join_all(batch.iter().map(|scope| self.stop(scope))).await?;
-        }
-        Ok(())
+        let placing = stream::iter(numbers).map(|job| self.place_stop(format!("jobs/{job}")));
+        placing.buffer_unordered(200).try_for_each(async |_| Ok(())).await
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures_util::{StreamExt, stream};
 use http::uri::PathAndQuery;
+use http_body_util::BodyExt;
 use killcord_controller::store::etcd::messages::{
     Put, Range, RangeResponse, WatchRequest, WatchResponse,
 };
@@ -51,6 +52,16 @@ impl Cluster {
             wait_for(url).await?;
         }
         Ok(Self { members, urls, _folder: folder })
+    }
+}
+
+impl Cluster {
+    /// What the first member counts against its quota. Nothing here compacts it.
+    pub async fn size_mib(&self) -> anyhow::Result<f64> {
+        let reply = crate::serve::http().get(format!("{}/metrics", self.urls[0]).parse()?).await?;
+        let text = String::from_utf8(reply.into_body().collect().await?.to_bytes().into())?;
+        let size = text.lines().find_map(|it| it.strip_prefix("etcd_mvcc_db_total_size_in_bytes "));
+        Ok(size.context("etcd does not give its size")?.parse::<f64>()? / 1024.0 / 1024.0)
     }
 }
 
