@@ -251,8 +251,10 @@ impl Engine {
             ask(&mut running.controller, id, now);
         });
         let silent = || {
-            Code::Unavailable
-                .because(format!("the store gave no answer in {}", format_duration(time_limit)))
+            Code::Unavailable.because(format!(
+                "no outcome in {}: the store is slow, or this controller is overloaded",
+                format_duration(time_limit)
+            ))
         };
         timeout(time_limit, reply).await.ok().and_then(Result::ok).unwrap_or_else(|| Err(silent()))
     }

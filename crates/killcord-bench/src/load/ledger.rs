@@ -50,6 +50,12 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
                 joins.into_iter().map(|it| (it.grown_kib - guard_alone) * 1024.0 / stops as f64);
             let bytes = report.add("that guard's memory for each stop", "bytes", each);
 
+            if stops <= 100_000 {
+                let mut crowd = Crowd::join(&serve, 50)?;
+                report.add("joining, for 50 such guards on one thread", "ms", [crowd.joined_in_ms]);
+                crowd.end()?;
+            }
+
             let (folder, began) = (folder_on_disk()?, Instant::now());
             let backup =
                 serve.killcord()?.arg("backup").arg(folder.path().join("saved")).output()?;

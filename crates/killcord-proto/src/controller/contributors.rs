@@ -30,7 +30,7 @@ pub(super) struct Commit<'a> {
     pub state: &'a State,
     pub config: &'a Config,
     pub sessions: &'a Sessions,
-    /// When this controller began the write, if it tried to make that revision.
+    /// When this controller began the write, if it is its own.
     pub began_here: Option<BootTime>,
     pub now: Now,
 }

@@ -57,9 +57,8 @@ fn raise_rows(draft: &mut Draft, departing: &BTreeMap<Serial, Departure>) -> Ser
         verdict.name_forgotten(named.iter().map(|serial| &departing[&serial].entry.spec.name));
         verdict.raise(&all, WorkerState::Stopped);
     };
-    for (_, new) in draft.verdicts.range_mut(state.ledger.tip().epoch.next()..) {
-        raise(new);
-    }
+    // These may list them otherwise than the stored rows do.
+    draft.verdicts.values_mut().for_each(raise);
     let mut budget = Budget::new(draft.config);
     for row in state.verdicts.listing(state.sought_in_rows(&all), Epoch(u64::MAX)) {
         if budget.is_spent() {

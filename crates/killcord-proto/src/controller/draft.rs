@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Config;
 use super::departures::{self, Departure};
@@ -28,6 +29,8 @@ pub(super) struct Draft<'a> {
     pub verdicts: BTreeMap<Epoch, StoredVerdict>,
     pub restriction_ids: BTreeSet<Arc<str>>,
     pub lifted: BTreeSet<Epoch>,
+    /// What the last command costs, beyond what was known when it arrived.
+    pub further_cost: Duration,
     pub joins_per_token: BTreeMap<TokenId, usize>,
     /// Set by a command that nothing else may share a write with.
     pub sealed: bool,
@@ -53,6 +56,7 @@ impl<'a> Draft<'a> {
             verdicts: BTreeMap::new(),
             restriction_ids: BTreeSet::new(),
             lifted: BTreeSet::new(),
+            further_cost: Duration::ZERO,
             joins_per_token: BTreeMap::new(),
             sealed: false,
             may_seal: true,

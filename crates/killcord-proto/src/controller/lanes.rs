@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Config;
@@ -14,12 +15,19 @@ use super::writer::Queued;
 use crate::base::ids::Digest;
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
+use crate::base::restriction::Restriction;
 use crate::base::scope::Scope;
+use crate::base::set::Serials;
 use crate::base::time::BootTime;
+use crate::store::roster::Roster;
 use crate::store::state::State;
 
 /// What it costs to tell one worker of one record, among others in a frame.
 const PER_NOTICE: Duration = Duration::from_nanos(2500);
+/// A record counts once more for each of this many bytes in its scope and its reason.
+const BYTES_PER_NOTICE: usize = 256;
+/// And a resume for each of this many epochs that it lifts.
+const LIFTS_PER_NOTICE: usize = 25;
 /// A worker that has just died keeps its verdicts waiting, and so out of the archives, for a lease.
 /// With more slices than this in memory, each command costs at least [`PER_RECORD_IN_MEMORY`].
 const MOST_SLICES_IN_MEMORY: usize = 64;
@@ -44,9 +52,10 @@ impl Lane {
             Command::Restrict { scope, .. } | Command::Drill { scope } => scope,
             _ => &root,
         };
-        let told = match request.command {
-            Command::Restrict { .. } | Command::Drill { .. } | Command::Resume { .. } => {
-                (&roster.concerned_by(scope) - roster.lost()).len()
+        let notices = match request.command {
+            Command::Restrict { .. } | Command::Drill { .. } => {
+                let told = (&roster.concerned_by(scope) - roster.lost()).len();
+                told * (1 + (scope.as_str().len() + request.reason.len()) / BYTES_PER_NOTICE)
             }
             _ => 0,
         };
@@ -59,8 +68,15 @@ impl Lane {
         let is_piling_up = state.is_compact()
             && state.ledger.recent().len() > MOST_SLICES_IN_MEMORY * config.slice;
         let least = if is_piling_up { PER_RECORD_IN_MEMORY } else { Duration::ZERO };
-        (lane, least.max(PER_NOTICE * told as u32))
+        (lane, least.max(PER_NOTICE * notices as u32))
     }
+}
+
+/// Whom a resume concerns is known only once the records that it lifts have been read.
+pub(super) fn cost_of_resume(lifts: &[Arc<Restriction>], roster: &Roster) -> Duration {
+    let mut told = Serials::default();
+    lifts.iter().for_each(|lifted| told |= &roster.concerned_by(&lifted.scope));
+    PER_NOTICE * ((&told - roster.lost()).len() * (1 + lifts.len() / LIFTS_PER_NOTICE)) as u32
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -4,8 +4,8 @@
 //! nothing, and again at [`Controller::wake_at`]. It keeps no state of its own that matters: all that
 //! it reports comes from committed writes, so any number of controllers can share one store.
 //!
-//! A renewal goes through `workers`, `barriers` and `admission`. A stop goes through `writer`,
-//! `commands`, `writing` and `pushes`, and its answers go to `judge`.
+//! A renewal goes through `workers`, `barriers`, `admission` and `renewals`. A stop goes through
+//! `writer`, `commands`, `writing` and `pushes`, and its answers go to `judge`.
 //!
 //! No call does more than a slice of any work, so that renewals are never kept waiting. What takes
 //! longer is done in several writes, or on a copy of the state: see [`Moment`] and [`CatchUp`].
@@ -23,6 +23,7 @@ mod judge;
 mod lanes;
 mod pushes;
 mod reader;
+mod renewals;
 mod roster_requests;
 mod secret_expiry;
 mod sessions;
@@ -38,7 +39,7 @@ use std::time::Duration;
 
 pub use self::barriers::BarrierId;
 use self::barriers::{Barriers, Released, Waiter};
-pub use self::catch_up::CatchUp;
+pub use self::catch_up::{CatchUp, SharedFrames};
 pub use self::commands::{Command, Outcome, Request};
 use self::contributors::Contributors;
 use self::pushes::Pushes;

@@ -78,7 +78,7 @@ pub(super) struct Writer {
     /// How many commands, queued or in flight, are [`Origin::Unsaved`].
     unsaved: usize,
     in_flight: Option<InFlight>,
-    last_begun: Option<(Revision, BootTime)>,
+    last_begun: Option<(Arc<Write>, BootTime)>,
     /// After a conflict: the write that won, which has to be seen before trying again.
     not_before_revision: Revision,
     /// After a failure: when to try again.
@@ -109,9 +109,10 @@ impl Writer {
         self.not_before
     }
 
-    /// When this controller last tried to make that revision.
-    pub fn began(&self, revision: Revision) -> Option<BootTime> {
-        self.last_begun.filter(|(tried, _)| *tried == revision).map(|(_, at)| at)
+    /// When this controller began that write, if it is its own.
+    pub fn began(&self, write: &Write) -> Option<BootTime> {
+        let (own, at) = self.last_begun.as_ref()?;
+        (std::ptr::eq(&**own, write) || **own == *write).then_some(*at)
     }
 
     pub fn push(&mut self, queued: Queued) -> Result<(), Problem> {
@@ -136,9 +137,9 @@ impl Writer {
     }
 
     /// The command has made a record, of which the fleet will have to be told.
-    pub fn charge(&mut self, queued: &Queued, now: BootTime) {
+    pub fn charge(&mut self, queued: &Queued, further_cost: Duration, now: BootTime) {
         if queued.origin != Origin::Unsaved {
-            self.queue_for(queued).pace.spend(queued.cost, now);
+            self.queue_for(queued).pace.spend(queued.cost + further_cost, now);
         }
     }
 
@@ -160,7 +161,7 @@ impl Writer {
     }
 
     pub fn begin(&mut self, write: Arc<Write>, commands: Vec<(Queued, Outcome)>, now: BootTime) {
-        self.last_begun = Some((write.revision, now));
+        self.last_begun = Some((write.clone(), now));
         self.in_flight = Some(InFlight { write, commands, is_outdated: false });
     }
 

@@ -176,7 +176,7 @@ impl Controller {
             state: &self.state,
             config: &self.config,
             sessions: &self.sessions,
-            began_here: self.writer.began(write.revision),
+            began_here: self.writer.began(write),
             now,
         });
 
@@ -220,7 +220,7 @@ fn decide_commands(writer: &mut Writer, draft: &mut Draft) -> Decided {
         };
         match decision {
             Ok(Decision::Drafted(outcome)) => {
-                writer.charge(&queued, now);
+                writer.charge(&queued, std::mem::take(&mut draft.further_cost), now);
                 for verdict in outcome.epochs().iter().filter_map(|epoch| draft.verdicts.get(epoch))
                 {
                     budget.spend(verdict);

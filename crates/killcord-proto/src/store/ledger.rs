@@ -172,7 +172,7 @@ impl Ledger {
         self.archives.values()
     }
 
-    pub(super) fn archive_of(&self, epoch: Epoch) -> Option<&Archive> {
+    pub(crate) fn archive_of(&self, epoch: Epoch) -> Option<&Archive> {
         let (_, archive) = self.archives.get_prev(&epoch)?;
         archive.span().contains(&epoch).then_some(archive)
     }

@@ -45,14 +45,22 @@ impl State {
     }
 
     pub(crate) fn frame(&self, peer: Peer, spec: &Spec, after: Epoch, most: usize) -> Frame {
-        let mut frame = Frame {
-            notices: Vec::new(),
-            through: self.ledger.tip().epoch,
-            not_understood: None,
-            is_full: false,
-        };
+        self.frame_until(peer, spec, after, self.ledger.tip().epoch, most)
+    }
+
+    pub(crate) fn frame_until(
+        &self,
+        peer: Peer,
+        spec: &Spec,
+        after: Epoch,
+        until: Epoch,
+        most: usize,
+    ) -> Frame {
+        let mut frame =
+            Frame { notices: Vec::new(), through: until, not_understood: None, is_full: false };
+        let epochs = self.ledger.overlapping(spec.interests(), after).take_while(|it| *it <= until);
         let mut cursor = self.ledger.cursor();
-        for (looked_at, epoch) in self.ledger.overlapping(spec.interests(), after).enumerate() {
+        for (looked_at, epoch) in epochs.enumerate() {
             if looked_at == most || cursor.archives_opened == ARCHIVES_PER_FRAME {
                 return Frame { through: epoch.previous(), is_full: true, ..frame };
             }

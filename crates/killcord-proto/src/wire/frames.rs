@@ -223,6 +223,27 @@ impl Encoder {
     }
 }
 
+/// The `records` of an update, encoded once for several workers who are at different heads.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct EncodedNotices(Arc<str>);
+
+impl EncodedNotices {
+    pub fn of(notices: &[Notice]) -> Self {
+        Self(to_json(&notices).into())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A [`ToWorker::Push`] that holds them.
+    pub fn push(&self, entry: WorkerId, head: Head, after: Epoch, through: Epoch) -> String {
+        let (head, records) = (to_json(&head), &self.0);
+        let start = format!(r#"{{"type":"push","entry":"{entry}","update":{{"head":{head}"#);
+        format!(r#"{start},"after":{after},"through":{through},"records":{records}}}}}"#)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::frames::EncodedNotices;
 pub use self::frames::Encoder;
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage, Tip};

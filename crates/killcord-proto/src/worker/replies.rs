@@ -61,6 +61,10 @@ impl Worker {
         self.membership.confirm_join();
         let is_complete = self.apply(update);
         if !is_complete {
+            let (have, all) = (self.ledger.epoch(), update.head.epoch);
+            self.unavailable_reason = Some(Code::Unavailable.because(format!(
+                "the controller is still sending the stops that concern this worker (epoch {have} of {all})"
+            )));
             // Only the newest renewal asks for the next frame, or the requests would multiply.
             if asked.number == self.lease.last_asked() {
                 self.link.ask_now();

@@ -121,3 +121,20 @@ fn stops_that_cannot_yet_be_archived_are_slowed_and_then_refused_but_a_broad_one
     fleet.pass(2 * MOMENT);
     assert!(epoch_of(&fleet, &broad) <= 318);
 }
+
+#[test]
+fn a_resume_is_paced_by_how_many_stops_it_lifts() {
+    let mut fleet = crowd();
+    (0..WATCHERS).for_each(|number| fleet.cut_off(&number.to_string()));
+    // They use up all but 2 ms of the burst.
+    for _ in 0..2480 {
+        fleet.record(Command::Drill { scope: scope("tools") });
+    }
+    let stops = stop_tools(&mut fleet, 503);
+    let mut resume = |epochs: &[Epoch]| {
+        fleet.send(0, "admin", Command::Resume { epochs: epochs.into() }).is_some()
+    };
+    let taken =
+        [resume(&stops[..1]), resume(&stops[1..2]), resume(&stops[2..502]), resume(&stops[502..])];
+    assert_eq!(taken, [true, true, true, false]);
+}

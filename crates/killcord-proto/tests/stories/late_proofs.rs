@@ -89,3 +89,44 @@ fn an_entry_that_only_archives_name_is_kept_past_the_time_for_forgetting() {
     assert!(fleet.entry("silent").is_some_and(|entry| entry.kept_for_verdict));
     assert_eq!(fleet.state_of("silent", stops[0]), WorkerState::Lapsed);
 }
+
+/// A stop lists `lapsed` as such, and `busy` as draining, so that an answer from `busy` rewrites it.
+/// Returns that stop, and the answer in which `lapsed` says that it is draining too.
+fn with_a_late_answer_kept_back(fleet: &mut Fleet) -> (Epoch, Vec<Event>) {
+    for name in ["lapsed", "busy"] {
+        fleet.join(Fleet::spec(name));
+        fleet.begin(name).unwrap();
+    }
+    let from_lapsed = Party::Process(fleet.index("lapsed"));
+    fleet.hold_back(move |event| event.route().0 == from_lapsed);
+    let stop = fleet.stop("prod");
+    fleet.pass(LEASE * 3 / 2);
+    let mut answers = fleet.take_held_back().into_iter().filter_map(|event| match event {
+        Event::ToController(_, answer @ ToController::Answer { .. }) => Some(answer),
+        _ => None,
+    });
+    assert_eq!(fleet.state_of("lapsed", stop), WorkerState::Lapsed);
+    // Any connection with the same token can carry it.
+    let from_busy = Party::Process(fleet.index("busy"));
+    let Some(Event::ToController(link, _)) =
+        fleet.delivered.iter().rfind(|it| it.route().0 == from_busy)
+    else {
+        panic!()
+    };
+    (stop, vec![Event::ToController(*link, answers.next().unwrap())])
+}
+
+#[test]
+fn an_old_answer_takes_nothing_back_from_a_late_proof() {
+    let mut fleet = Fleet::running(&[]);
+    let (stop, old_answer) = with_a_late_answer_kept_back(&mut fleet);
+    fleet.end("lapsed");
+    fleet.pass(LEASE * 2);
+    assert_eq!(fleet.state_of("lapsed", stop), WorkerState::Stopped);
+    fleet.cut_off("lapsed");
+    fleet.pass(LEASE / 10);
+    fleet.deliver(old_answer);
+    fleet.renew("busy");
+    fleet.pass(LEASE / 10);
+    assert_eq!(fleet.state_of("lapsed", stop), WorkerState::Stopped);
+}

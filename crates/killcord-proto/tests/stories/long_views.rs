@@ -58,3 +58,36 @@ fn a_token_that_is_revoked_during_a_long_view_gets_no_lease_at_its_end() {
     fleet.release();
     assert_eq!((fleet.has_lease("a"), refusal_of(&fleet, "a")), (false, Some(Code::Unauthorized)));
 }
+
+#[test]
+fn workers_that_share_the_frames_of_a_long_view_each_hear_all_that_concerns_them_and_no_more() {
+    let mut fleet = in_slices_of(4, Format::NEWEST, &[]);
+    stop_tools(&mut fleet, 5);
+    let (on_a, on_tool) = (fleet.stop("prod/a"), fleet.stop("tools/lifted"));
+    let on_b = fleet.stop("prod/b");
+    fleet.stop("prod/c");
+    fleet.command("admin", Command::Resume { epochs: vec![on_tool, on_b] }).unwrap();
+    stop_tools(&mut fleet, 20);
+    for name in ["a", "b", "c", "d", "e", "b"] {
+        let before = fleet.delivered.len();
+        fleet.join(Fleet::spec(name));
+        let updates = fleet.delivered[before..].iter().filter_map(|event| match event {
+            Event::ToWorker(_, message) => message.update(),
+            _ => None,
+        });
+        let hears_of_a = updates.flat_map(|it| &it.records).any(|notice| notice.epoch() == on_a);
+        let works = fleet.take_grant(name) && fleet.derive(name, "tools/lifted");
+        assert_eq!((hears_of_a, works), (name == "a", name != "a" && name != "c"), "{name}");
+    }
+}
+
+#[test]
+fn a_worker_that_waits_for_a_long_view_says_so() {
+    let mut fleet = in_slices_of(2, Format::NEWEST, &[]);
+    stop_tools(&mut fleet, 10);
+    fleet.hold_back(is_caught_up);
+    fleet.join(Fleet::spec("a"));
+    assert!(fleet.worker("a").unavailable_reason().unwrap().message.contains("still sending"));
+    fleet.release();
+    assert_eq!(refusal_of(&fleet, "a"), None);
+}

@@ -242,3 +242,19 @@ fn an_entry_of_a_retired_ledger_goes_without_a_record_once_no_verdict_names_it()
     fleet.pass(LEASE);
     assert_eq!((fleet.entry("a"), fleet.world.store.records().count()), (None, records));
 }
+
+#[test]
+fn a_controller_that_loses_a_race_to_a_join_does_not_close_that_entry_later() {
+    let mut fleet = Fleet::running(&[]);
+    fleet.add_controller(Clock::TRUE);
+    fleet.hold_back(is_write);
+    fleet.join(Fleet::spec("a"));
+    let Some(Event::Accepted(link)) =
+        fleet.delivered.iter().rfind(|it| matches!(it, Event::Accepted(_)))
+    else {
+        panic!()
+    };
+    fleet.send(1 - link.controller, "admin", Command::Drill { scope: scope("test") });
+    fleet.release();
+    assert_eq!(writes(&mut fleet, |fleet| fleet.pass(LEASE * 3)), []);
+}

@@ -9,7 +9,7 @@ use killcord_proto::base::ids::Epoch;
 use killcord_proto::base::problem::Problem;
 use killcord_proto::base::time::{Now, WallTime};
 use killcord_proto::controller::{
-    Command, ConnectionId, Controller, Outcome, Output, Request, RequestId,
+    Command, ConnectionId, Controller, Outcome, Output, Request, RequestId, SharedFrames,
 };
 use killcord_proto::store::replica::{Position, Replica};
 use killcord_proto::store::verdict::VerdictState;
@@ -45,6 +45,7 @@ pub struct Node {
     /// The ids of the stops and pauses whose writes it has said were not confirmed.
     unsaved: BTreeSet<Arc<str>>,
     links: BTreeSet<Link>,
+    shared_frames: SharedFrames,
     requests: u64,
     pending: BTreeMap<RequestId, Pending>,
 }
@@ -70,6 +71,7 @@ impl World {
             lost_position: None,
             unsaved: BTreeSet::new(),
             links: BTreeSet::new(),
+            shared_frames: SharedFrames::default(),
             requests: 0,
             pending: BTreeMap::new(),
         });
@@ -221,7 +223,11 @@ impl World {
                 Output::Send(id, message) => self.send_to_worker(index, id, message)?,
                 Output::CatchUp(mut frames) => {
                     let id = frames.connection;
-                    for message in frames.by_ref() {
+                    while let Some(frame) =
+                        frames.next_frame(&mut self.controllers[index].shared_frames)
+                    {
+                        let message =
+                            serde_json::from_str(&frame).map_err(|error| error.to_string())?;
                         self.send_to_worker(index, id, message)?;
                     }
                     self.sent.push(Event::CaughtUp(

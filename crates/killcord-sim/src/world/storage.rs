@@ -11,12 +11,13 @@ use killcord_proto::controller::BarrierId;
 use killcord_proto::store::record::Author;
 use killcord_proto::store::recovery::{self, Succession};
 use killcord_proto::store::replica::{Next, Position, Seen};
-use killcord_proto::store::rows::{Change, Snapshot, Write, Written};
+use killcord_proto::store::rows::{Change, Key, Snapshot, Write, Written};
 use killcord_proto::store::state::State;
 
 use super::World;
 use crate::event::{Event, Life};
 use crate::oracle::Judged;
+use crate::require;
 use crate::store::Store;
 
 const RELOADING: &str = "it is reloading";
@@ -59,7 +60,7 @@ impl World {
         match event {
             Event::Write(sender, previous, write) if previous == self.store.head => {
                 self.oracle.committing(&write, &self.store, &self.processes, self.now)?;
-                self.store.commit(write);
+                self.commit(write)?;
                 if let Some(life) = sender {
                     self.sent.push(Event::Written(life, Written::Committed));
                 }
@@ -83,6 +84,26 @@ impl World {
                 self.sent.push(Event::BarrierEnded(life, id, seen));
             }
             _ => {}
+        }
+        Ok(())
+    }
+
+    /// Loading the store is slow, so it is done only around the writes that could spoil a verdict.
+    fn commit(&mut self, write: Arc<Write>) -> Judged {
+        let removes = write.changes.iter().any(|it| matches!(it, Change::Delete(Key::Entry(_))));
+        let has_late_proofs =
+            matches!(self.store.rows.last_key_value(), Some((Key::LateProof(..), _)));
+        let changed: Vec<_> = write.changed_verdicts().filter(|_| has_late_proofs).collect();
+        let before = (!changed.is_empty()).then(|| self.load()).transpose()?;
+        self.store.commit(write);
+        if !removes && before.is_none() {
+            return Ok(());
+        }
+        let after = self.load()?;
+        for old in changed.into_iter().filter_map(|epoch| before.as_ref()?.verdict(epoch)) {
+            let new = after.verdict(old.epoch).ok_or("a verdict has gone")?;
+            let fallen = new.unconfirmed().find(|(serial, state)| *state < old.state_of(*serial));
+            require!(fallen.is_none(), "in verdict {}, a worker fell to {fallen:?}", old.epoch);
         }
         Ok(())
     }

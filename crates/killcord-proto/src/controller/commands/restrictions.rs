@@ -12,6 +12,7 @@ use crate::base::restriction::RestrictionKind;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
 use crate::controller::draft::Draft;
+use crate::controller::lanes;
 use crate::store::access::Caller;
 use crate::store::firing::Firing;
 use crate::store::ledger::no_restriction_at;
@@ -92,6 +93,7 @@ pub(super) fn resume(
     }
     let lifted: Vec<_> = lifts.iter().map(|restriction| restriction.epoch).collect();
     draft.lifted.extend(&lifted);
+    draft.further_cost = lanes::cost_of_resume(&lifts, &state.roster);
     let epoch = Some(draft.record(Event::Resume { lifts: lifted.clone() }, author));
     Ok(Decision::Drafted(Outcome::Resumed(Resumed { epoch, lifted })))
 }

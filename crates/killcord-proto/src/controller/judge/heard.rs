@@ -113,7 +113,10 @@ impl Heard {
                 return false;
             }
             let verdict = draft.verdict(row.epoch);
-            sorted.raise(verdict, clocks);
+            // Late proofs may have raised those further than these answers would.
+            let passed_over =
+                if state.is_compact() { verdict.lapsed.clone() } else { Serials::default() };
+            sorted.raise(verdict, &passed_over, clocks);
             if verdict == &**row {
                 draft.verdicts.remove(&row.epoch);
             } else {
@@ -172,13 +175,13 @@ impl<'a> Sorted<'a> {
         if self.with_notes.is_empty() { highest } else { Epoch(u64::MAX) }
     }
 
-    fn raise(&mut self, verdict: &mut StoredVerdict, clocks: &Clocks) {
+    fn raise(&mut self, verdict: &mut StoredVerdict, passed_over: &Serials, clocks: &Clocks) {
         let epoch = verdict.epoch;
         while let Some((_, serial)) = self.marks.pop_if(|(mark, _)| *mark < epoch) {
             self.applied.remove(serial);
         }
         let draining = self.draining.remove(&epoch).unwrap_or_default();
-        verdict.raise(&draining, WorkerState::Draining);
+        verdict.raise(&(&draining - passed_over), WorkerState::Draining);
         let stopped = verdict.raise(&(&self.applied - &draining), WorkerState::Stopped);
         let answered = self.latest_among(&stopped).and_then(|at| clocks.age(epoch, at));
         verdict.answered_us = verdict.answered_us.max(answered.map(micros));
