@@ -60,7 +60,7 @@ struct Options {
     /// How long the soak lasts
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
     soak_for: Duration,
-    /// Use these sizes of fleet for `stop` and `tls`, and the largest of them for `scale`
+    /// Use these sizes of fleet for `stop`, `flood` and `tls`, and the largest of them for `scale`
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = RangedU64ValueParser::<usize>::new().range(50..=20_000))]
     workers: Vec<usize>,
     /// Be the floor's server, for this many listeners
@@ -130,7 +130,7 @@ async fn main() -> anyhow::Result<()> {
             Suite::Stop => stop::measure(&mut report, effort, &options.workers).await?,
             Suite::Leak => leak::measure(&mut report, effort).await?,
             Suite::Scale => scale::measure(&mut report, effort, largest).await?,
-            Suite::Flood => load::flood::measure(&mut report, effort).await?,
+            Suite::Flood => load::flood::measure(&mut report, effort, &options.workers).await?,
             Suite::Forget => load::forget::measure(&mut report, effort).await?,
             Suite::Ledger => load::ledger::measure(&mut report, effort).await?,
             Suite::Tls => load::tls::measure(&mut report, effort, &options.workers).await?,

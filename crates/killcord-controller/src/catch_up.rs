@@ -68,25 +68,24 @@ impl CatchUps {
             }
             let shared = shared.clone();
             let job = move || (next_batch(&mut frames, &mut shared.lock()), frames);
-            let batch;
-            (batch, frames) = lane.turns.run(job).await;
-            if batch.is_empty() {
+            let (batch, is_last);
+            ((batch, is_last), frames) = lane.turns.run(job).await;
+            line.send_batch(batch).await.ok()?;
+            if is_last {
                 break;
             }
-            line.send_batch(batch).await.ok()?;
         }
         Some(frames.through)
     }
 }
 
-fn next_batch(frames: &mut CatchUp, shared: &mut SharedFrames) -> Vec<String> {
+/// Also returns whether it is the last.
+fn next_batch(frames: &mut CatchUp, shared: &mut SharedFrames) -> (Vec<String>, bool) {
     let (mut batch, mut bytes) = (Vec::new(), 0);
-    while bytes < BATCH_BYTES
-        && batch.len() < FRAMES_PER_BATCH
-        && let Some(frame) = frames.next_frame(shared)
-    {
+    while bytes < BATCH_BYTES && batch.len() < FRAMES_PER_BATCH {
+        let Some(frame) = frames.next_frame(shared) else { return (batch, true) };
         bytes += frame.len();
         batch.push(frame);
     }
-    batch
+    (batch, false)
 }

@@ -21,11 +21,14 @@ const SENDERS: usize = 8;
 /// One stop in this many is followed, as an operator would, until its verdict shows the answers.
 const FOLLOWED: u64 = 50;
 
-pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
-    let sizes = effort.pick::<&[usize]>(&[1000], &[100, 1000]);
+pub async fn measure(report: &mut Report, effort: Effort, chosen: &[usize]) -> anyhow::Result<()> {
+    let sizes =
+        if chosen.is_empty() { effort.pick::<&[usize]>(&[1000], &[100, 1000]) } else { chosen };
     let runs =
         Store::BOTH.into_iter().flat_map(|store| sizes.iter().map(move |size| (store, *size)));
-    for (store, watchers) in runs.chain(effort.pick(None, Some((Store::Etcd(3), 1000)))) {
+    for (store, watchers) in
+        runs.chain(effort.pick(None, sizes.last().map(|size| (Store::Etcd(3), *size))))
+    {
         let etcd = store.start().await?;
         let serve = etcd.as_ref().map_or_else(|| Serve::start(None), Serve::one_for_each_member)?;
         let dead = watchers / 50;
@@ -52,6 +55,7 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
             [millis(others.least_margin)],
         );
         bystanders.leave().await;
+        report.add("workers held", "", [lapsed + others.lapsed as f64]);
         let name = |what: &str| format!("flood, {watchers} watchers, {store}: {what}");
         report.target(name("workers held"), lapsed + others.lapsed as f64, 0.0);
         report.target(name("ms to be answered, at p99"), answered, 250.0);

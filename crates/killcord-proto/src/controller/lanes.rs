@@ -22,8 +22,9 @@ use crate::base::time::BootTime;
 use crate::store::roster::Roster;
 use crate::store::state::State;
 
-/// What it costs to tell one worker of one record, among others in a frame.
-const PER_NOTICE: Duration = Duration::from_nanos(2500);
+/// Twice what it costs to tell one worker of one record, among others in a frame. Without that margin,
+/// workers that had once fallen behind a flood would never catch up with it.
+const PER_NOTICE: Duration = Duration::from_micros(5);
 /// A record counts once more for each of this many bytes in its scope and its reason.
 const BYTES_PER_NOTICE: usize = 256;
 /// And a resume for each of this many epochs that it lifts.

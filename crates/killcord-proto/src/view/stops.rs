@@ -39,27 +39,35 @@ pub(super) struct Stops {
     all: Vec<Stop>,
     /// Each scope once, end to end.
     scopes: String,
-    last_on_scope: HashTable<Place>,
+    /// Each with its scope's hash, so that growing the table reads no scope. Guards that share a process
+    /// all grow at the same stop, and on the thread that renews their leases.
+    last_on_scope: HashTable<(ShortHash, Place)>,
     in_force: Epochs,
     reasons: Reasons,
 }
 
-fn hash(scope: &str) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(scope)
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct ShortHash(u32);
+
+impl ShortHash {
+    fn of(scope: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(scope) as u32)
+    }
+
+    /// The table uses both ends of a hash.
+    fn widened(self) -> u64 {
+        u64::from(self.0) << 32 | u64::from(self.0)
+    }
 }
 
 fn narrow(count: usize) -> u32 {
     count.try_into().expect("a view holds less than 4 GiB of scopes")
 }
 
-fn scope_at<'a>(all: &[Stop], scopes: &'a str, place: Place) -> &'a str {
-    let (start, end) = all[place.index()].scope;
-    &scopes[start as usize..end as usize]
-}
-
 impl Stops {
     pub fn add(&mut self, stop: &Restriction) {
-        let (text, last) = (stop.scope.as_str(), self.last_on(stop.scope.as_str()));
+        let (text, hash) = (stop.scope.as_str(), ShortHash::of(stop.scope.as_str()));
+        let last = self.find(text, hash);
         let place = Place(NonZeroU32::MIN.saturating_add(narrow(self.all.len())));
         let scope = last.map(|last| self.at(last).scope).unwrap_or_else(|| {
             self.scopes.push_str(text);
@@ -72,8 +80,10 @@ impl Stops {
         self.in_force.insert(stop.epoch);
         self.reasons.push(stop.reason.clone());
 
-        let rehash = |other: &Place| hash(scope_at(&self.all, &self.scopes, *other));
-        self.last_on_scope.entry(hash(text), |other| Some(*other) == last, rehash).insert(place);
+        let is_last = |(_, other): &(ShortHash, Place)| Some(*other) == last;
+        self.last_on_scope
+            .entry(hash.widened(), is_last, |(hash, _)| hash.widened())
+            .insert((hash, place));
     }
 
     pub fn lift(&mut self, epoch: Epoch) {
@@ -101,8 +111,18 @@ impl Stops {
     }
 
     fn last_on(&self, scope: &str) -> Option<Place> {
-        let is_it = |place: &Place| scope_at(&self.all, &self.scopes, *place) == scope;
-        self.last_on_scope.find(hash(scope), is_it).copied()
+        self.find(scope, ShortHash::of(scope))
+    }
+
+    fn find(&self, scope: &str, hash: ShortHash) -> Option<Place> {
+        let is_it =
+            |&(other, place): &(ShortHash, Place)| other == hash && self.scope_at(place) == scope;
+        self.last_on_scope.find(hash.widened(), is_it).map(|(_, place)| *place)
+    }
+
+    fn scope_at(&self, place: Place) -> &str {
+        let (start, end) = self.at(place).scope;
+        &self.scopes[start as usize..end as usize]
     }
 
     /// The newest first.

@@ -97,15 +97,15 @@ fn drills_are_taken_no_faster_than_the_fleet_can_be_told_and_a_stop_does_not_wai
     let mut fleet = crowd();
     (0..WATCHERS).for_each(|number| fleet.cut_off(&number.to_string()));
     fleet.hold_back(is_write);
-    for _ in 0..2600 {
+    for _ in 0..1300 {
         fleet.send(0, "admin", Command::Drill { scope: scope("tools") });
     }
     fleet.release();
-    // A quarter of a second's worth, at 2.5 µs for each worker.
-    assert_eq!(fleet.world.responses.len(), 2501);
+    // A quarter of a second's worth, at 5 µs for each worker.
+    assert_eq!(fleet.world.responses.len(), 1251);
     fleet.stop("prod");
     fleet.pass(10 * MOMENT);
-    assert_eq!(fleet.world.responses.len(), 2600);
+    assert_eq!(fleet.world.responses.len(), 1300);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_resume_is_paced_by_how_many_stops_it_lifts() {
     let mut fleet = crowd();
     (0..WATCHERS).for_each(|number| fleet.cut_off(&number.to_string()));
     // They use up all but 2 ms of the burst.
-    for _ in 0..2480 {
+    for _ in 0..1240 {
         fleet.record(Command::Drill { scope: scope("tools") });
     }
     let stops = stop_tools(&mut fleet, 503);
