@@ -12,7 +12,7 @@ import pytest
 from mcp import Client, MCPError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from support import eventually
+from support import eventually, killcord_command
 
 OLD, NEW = "legacy", "2026-07-28"
 
@@ -230,6 +230,8 @@ async def test_a_long_call_is_refused_unread_with_an_error_that_its_client_raise
         with pytest.raises(MCPError, match="stopped at epoch"):
             await scene.call(tools, padding="x" * (20 << 20))
         scene.operator.resume("prod/a")
+        # A resume has no verdict, but the gateway cannot answer a drill without having heard it.
+        killcord_command("drill", "--all")
         assert (await tools.call_tool("quick")).content[0].text == "ok"
 
 

@@ -121,7 +121,8 @@ def test_headers_add_scopes_and_take_none_away(operator, agent, upstream):
 
     assert status(ticket=ticket, scope="Customers/7") == 200
     assert "killcord" not in str(upstream.requests[0]["headers"]).lower()
-    operator.stop("customers/7"), operator.stop("jobs"), operator.resume("jobs")
+    # The last stop is confirmed only once the gateway has heard the resume before it.
+    operator.stop("jobs"), operator.resume("jobs"), operator.stop("customers/7")
     assert [
         status(),
         status(scope="customers/8"),

@@ -2,10 +2,13 @@
 //!
 //! Verdicts and closings are counted by the controller that wrote them, so they add up across several.
 
+use std::sync::Arc;
+
 use killcord_proto::controller::Moment;
 use killcord_proto::store::roster::Presence;
 use killcord_proto::store::rows::{Change, Row, Write};
 use killcord_proto::store::state::State;
+use killcord_proto::store::verdicts::Sought;
 use killcord_proto::wire::Renewal;
 use prometheus::core::Collector;
 use prometheus::{
@@ -134,7 +137,7 @@ impl Metrics {
     }
 
     /// What to count if this write, decided from `state`, is committed.
-    pub fn of_write(&self, state: &State, write: &Write) -> impl FnOnce(&Self) + use<> {
+    pub fn of_write(&self, state: &State, write: &Arc<Write>) -> impl FnOnce(&Self) + use<> {
         let (mut closed, mut fenced, mut stopped) = (0, Vec::new(), Vec::new());
         for change in &write.changes {
             match change {
@@ -151,7 +154,11 @@ impl Metrics {
                 _ => {}
             }
         }
+        let has_late_proofs = write.rows().any(|row| matches!(row, Row::LateProof(_)));
+        let late = has_late_proofs.then(|| (state.clone(), write.clone()));
         move |metrics| {
+            stopped
+                .extend(late.into_iter().flat_map(|(state, write)| stopped_late(&state, &write)));
             metrics.lapses.with_label_values(&["silence"]).inc_by(closed);
             for micros in fenced {
                 metrics.fenced.observe(micros as f64 / 1e6);
@@ -184,4 +191,22 @@ impl Metrics {
             .encode_to_string(&self.registry.gather())
             .expect("a String takes any write")
     }
+}
+
+/// The times of the verdicts that this write's late proofs make `stopped`. There may be any number of
+/// those, so only the newest are counted.
+fn stopped_late(before: &State, write: &Write) -> Vec<u64> {
+    const MOST: usize = 256;
+    let mut after = before.clone();
+    if after.apply(write).is_err() {
+        return Vec::new();
+    }
+    let late = write
+        .rows()
+        .filter_map(|row| if let Row::LateProof(it) = row { Some(it.serial) } else { None });
+    let sought = Sought { lapsed: late.collect(), ..Sought::default() };
+    let rows = after.verdicts.listing(sought, after.ledger.tip().epoch).rev().take(MOST);
+    let time = |state: &State, epoch| state.verdict(epoch)?.stopped_us;
+    rows.filter_map(|row| time(&after, row.epoch).filter(|_| time(before, row.epoch).is_none()))
+        .collect()
 }
