@@ -90,12 +90,13 @@ fn a_rolling_upgrade_on_etcd_holds_nobody_and_can_be_rolled_back_until_the_ledge
     let at_old = |arguments| {
         command(&lab, Old, arguments).env("KILLCORD_URL", lab.at(7118).to_string()).run()
     };
-    at_old("status").exits(0).prints("GIVING NO LEASES").prints("format 2");
+    // It may meet the first archive before it reads the ledger's format.
+    let names_the_cause =
+        |said: &str| said.contains("format 2") || said.contains("a newer Killcord:");
+    assert!(names_the_cause(&at_old("status").exits(0).prints("GIVING NO LEASES").stdout));
     at_old("stop old").exits(1);
-    command(&lab, Old, &format!("serve --listen {} {store}", lab.at(7119)))
-        .run()
-        .exits(1)
-        .complains("format 2");
+    let serve_old = format!("serve --listen {} {store}", lab.at(7119));
+    assert!(names_the_cause(&command(&lab, Old, &serve_old).run().exits(1).stderr));
 
     std::thread::sleep(std::time::Duration::from_secs(7));
     for _ in 0..10 {
