@@ -7,6 +7,16 @@ use nix::sys::signal::Signal;
 
 use crate::support::{ADMIN, Etcd, LEASE, Lab, Mode, Proxy, Run, eventually};
 
+/// What `etcdctl` is told, to let the user `kc` in and keep others out.
+const ENABLING_AUTH: [&str; 6] = [
+    "user add root:r",
+    "user add kc:hunter2",
+    "role add kc",
+    "role grant-permission kc --prefix readwrite /killcord/",
+    "user grant-role kc kc",
+    "auth enable",
+];
+
 fn on_etcd() -> (Etcd, Lab) {
     let mut lab = Lab::without_controller();
     let etcd = Etcd::start(&lab);
@@ -146,14 +156,7 @@ fn etcd_is_reached_with_a_client_certificate() {
 fn a_login_to_etcd_is_made_again_when_its_token_expires() {
     let lab = Lab::without_controller();
     let etcd = Etcd::with(&lab, "http", "--auth-token-ttl 1 --bcrypt-cost 4", "");
-    for line in [
-        "user add root:r",
-        "user add kc:hunter2",
-        "role add kc",
-        "role grant-permission kc --prefix readwrite /killcord/",
-        "user grant-role kc kc",
-        "auth enable",
-    ] {
+    for line in ENABLING_AUTH {
         etcd.ctl(&lab, line).exits(0);
     }
     let options = format!("{} --etcd-user kc --etcd-password-file password", etcd.option());
@@ -191,17 +194,9 @@ fn a_controller_with_a_login_serves_before_during_and_after_auth_enable() {
     let options = format!("{} --etcd-user kc --etcd-password-file password", etcd.option());
     let _controller = lab.controller_on(7117, &options);
     let (_worker, effects) = lab.worker("a", "--scope prod");
-    for line in [
-        "user add root:r",
-        "user add kc:hunter2",
-        "role add kc",
-        "role grant-permission kc --prefix readwrite /killcord/",
-        "user grant-role kc kc",
-        "auth enable",
-        "--user root:r role add another",
-        "--user root:r auth disable",
-        "auth enable",
-    ] {
+    let afterwards =
+        ["--user root:r role add another", "--user root:r auth disable", "auth enable"];
+    for line in ENABLING_AUTH.into_iter().chain(afterwards) {
         etcd.ctl(&lab, line).exits(0);
         assert_eq!(lab.http(ADMIN, "POST /v1/stops", r#"{"scope": "test"}"#).0, 200, "{line}");
     }

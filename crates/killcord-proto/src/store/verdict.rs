@@ -175,19 +175,15 @@ impl StoredVerdict {
         raised
     }
 
-    /// Returns whether the verdict has changed.
-    pub(crate) fn take_note(&mut self, serial: Serial, note: Option<&str>) -> bool {
-        let Some(note) = note.filter(|_| self.state_of(serial) != WorkerState::Stopped) else {
-            return false;
-        };
-        let is_taken = match self.notes.get(&serial) {
-            Some(known) => known != note,
-            None => self.notes.len() < limits::NAMES_PER_LISTED_VERDICT,
-        };
-        if is_taken {
+    pub(crate) fn take_note(&mut self, serial: Serial, note: Option<&str>) {
+        let has_room =
+            self.notes.contains_key(&serial) || self.notes.len() < limits::NAMES_PER_LISTED_VERDICT;
+        if let Some(note) = note
+            && has_room
+            && self.state_of(serial) != WorkerState::Stopped
+        {
             self.notes.insert(serial, note.into());
         }
-        is_taken
     }
 
     pub(crate) fn name_forgotten<'a>(&mut self, names: impl Iterator<Item = &'a String>) {
