@@ -25,7 +25,7 @@ Environment:
 const RESTRICT_STATUSES: &str = "\
 Exit status:
   0  stopped: nothing covered is running or can start
-  1  not known to be committed; repeat it with the same --id
+  1  refused, or not known to be committed; then repeat it with the same --id
   3  fenced: nothing new can start, but the workers named have not confirmed
   4  only committed when the wait ended
   5  that --id names one that has since been lifted
@@ -83,7 +83,7 @@ pub enum Command {
     Status(Status),
     /// Show who did what, when, why, and with what verdict
     Log(Log),
-    /// Send a harmless record down a stop's path, and exit non-zero if any worker is silent
+    /// Send a harmless record down a stop's path, and exit non-zero unless every worker answers
     Drill(Drill),
     /// Print a signed account of one stop
     Receipt {
@@ -113,7 +113,7 @@ pub enum Command {
     /// Create, list, rotate and revoke tokens
     #[command(subcommand)]
     Token(Token),
-    /// Give your word that a lost worker is dead, so that it counts as stopped
+    /// Give your word that a lapsed worker is dead, so that it counts as stopped
     Forget(Forget),
     /// Save a copy of a running controller's store
     Backup {
@@ -201,10 +201,10 @@ pub struct Serve {
     pub listen: String,
     #[command(flatten)]
     pub tls: TlsArgs,
-    /// How long later stops go on waiting for a lost worker
+    /// How long later stops go on waiting for a lapsed worker
     #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
     pub forget_after: Duration,
-    /// How many workers one token may have, not counting the lost
+    /// How many workers one token may have, not counting the lapsed
     #[arg(long, value_name = "N", default_value_t = limits::DEFAULT_ENTRIES_PER_TOKEN)]
     pub workers_per_token: usize,
 }
@@ -313,6 +313,9 @@ pub struct Restrict {
     /// Exit 0 even if nothing matched
     #[arg(long)]
     pub allow_unmatched: bool,
+    /// While no controller can take it, go on trying until it is committed
+    #[arg(long)]
+    pub keep_trying: bool,
 }
 
 #[derive(Args)]

@@ -8,6 +8,7 @@ use killcord::Scope;
 use killcord_proto::api::{Counts, Verdict};
 use killcord_proto::base::text::{Plain, some_of};
 use killcord_proto::base::time::format_duration;
+use killcord_proto::store::roster::Presence;
 use killcord_proto::store::verdict::{VerdictKind, VerdictState, WorkerState};
 
 use crate::output::{self, count};
@@ -38,18 +39,24 @@ pub fn span(ms: f64) -> String {
 }
 
 pub fn counts(counts: &Counts) -> String {
+    let total = count(counts.total(), "worker");
+    format!("{} of {total} confirmed{}", counts.stopped, unconfirmed(counts))
+}
+
+fn unconfirmed(counts: &Counts) -> String {
     let others =
         [(counts.draining, "draining"), (counts.lapsed, "lapsed"), (counts.waiting, "waiting")];
-    let others = others
-        .into_iter()
-        .filter(|(number, _)| *number > 0)
-        .map(|(number, state)| format!(", {number} {state}"));
-    format!(
-        "{} of {} confirmed{}",
-        counts.stopped,
-        count(counts.total(), "worker"),
-        others.collect::<String>()
-    )
+    let others = others.into_iter().filter(|(number, _)| *number > 0);
+    others.map(|(number, state)| format!(", {number} {state}")).collect()
+}
+
+/// The roster's states, in the words of a verdict.
+pub fn presence(presence: Presence) -> &'static str {
+    match presence {
+        Presence::Open => "open",
+        Presence::Closed => "lapsing",
+        Presence::Lost => "lapsed",
+    }
 }
 
 /// Such as `fenced after 6.3s; 49 of 50 workers confirmed, 1 lapsed`.
@@ -61,9 +68,8 @@ pub fn summary(verdict: &Verdict) -> String {
             .last_answer_ms
             .map(|ms| format!(", the last after {}", span(ms)))
             .unwrap_or_default();
-        let silent =
-            if answered < total { format!("; {} silent", total - answered) } else { String::new() };
-        return format!("{answered} of {} answered{last}{silent}", count(total, "worker"));
+        let others = unconfirmed(&verdict.counts);
+        return format!("{answered} of {} answered{last}{others}", count(total, "worker"));
     }
     let after = verdict
         .stopped_ms
@@ -144,10 +150,12 @@ pub fn advise(verdict: &Verdict) {
             "their leases end within {left}, if a controller is up to see it"
         ));
     }
-    if draining > 0 {
+    if draining > 0 && verdict.kind == VerdictKind::Pause {
         output::hint(
-            "a draining worker confirms when its running work ends; end its process if that cannot wait",
+            "a pause cancels nothing, so a draining worker is finishing its work, or waiting for a stream that a gateway holds until the resume. A stop would cancel that work",
         );
+    } else if draining > 0 {
+        output::hint("a draining worker confirms when the work named has ended");
     }
     if lapsed > 0 {
         output::hint(format_args!(

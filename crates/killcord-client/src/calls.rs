@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use killcord_net::address::Address;
 use killcord_net::linux;
-use killcord_net::settings::{NO_CONTROLLER_HINT, SettingError, Settings};
+use killcord_net::settings::{SettingError, Settings};
 use killcord_proto::api::{Checked, ErrorBody, FROM_HEADER, Passage, Status};
 use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::base::text::Plain;
@@ -32,8 +32,8 @@ const REPLY_BYTES: usize = 4 << 30;
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ClientError {
     /// The request may or may not have arrived.
-    #[error("no controller answered ({}). {NO_CONTROLLER_HINT}", Plain(.0))]
-    Unreachable(String),
+    #[error("no controller answered ({}). {advice}", Plain(.how))]
+    Unreachable { how: String, advice: &'static str },
     #[error(transparent)]
     Api(Problem),
     #[error(transparent)]
@@ -44,7 +44,7 @@ impl ClientError {
     /// Whether this is about one controller, so that another might do better.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Unreachable(_) => true,
+            Self::Unreachable { .. } => true,
             Self::Api(problem) => problem.code == Code::Unavailable,
             Self::Settings(_) => false,
         }
@@ -126,10 +126,18 @@ impl Client {
         &self.settings.addresses[self.preferred.load(Ordering::Relaxed)]
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    fn unreachable(&self, how: String) -> ClientError {
+        ClientError::Unreachable { how, advice: self.settings.advice_without_a_controller() }
+    }
+
     pub(crate) async fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ClientError> {
         let body = self.call_raw(call).await?;
         serde_json::from_slice(&body).map_err(|error| {
-            ClientError::Unreachable(format!("{}: not Killcord's reply: {error}", self.address()))
+            self.unreachable(format!("{}: not Killcord's reply: {error}", self.address()))
         })
     }
 
@@ -152,7 +160,7 @@ impl Client {
                 () = sleep(SECOND_OPINION), if doubtful.is_some() => None,
             };
             match ended {
-                Some((_, Err(ClientError::Unreachable(cause)))) => silent.push(cause),
+                Some((_, Err(ClientError::Unreachable { how, .. }))) => silent.push(how),
                 Some((_, Err(error))) if error.is_transient() => refusal = Some(error),
                 Some((index, Ok(reply))) if call.another_may_know_better(&reply) => {
                     doubtful = Some((index, Ok(reply)));
@@ -160,9 +168,7 @@ impl Client {
                 Some(answered) => break answered,
                 None if let Some(answered) = doubtful => break answered,
                 None => {
-                    return Err(
-                        refusal.unwrap_or_else(|| ClientError::Unreachable(silent.join("; ")))
-                    );
+                    return Err(refusal.unwrap_or_else(|| self.unreachable(silent.join("; "))));
                 }
             }
         };
@@ -172,7 +178,7 @@ impl Client {
 
     async fn attempt(&self, address: &Address, call: &Call) -> Result<Bytes, ClientError> {
         let unreachable =
-            |cause: &dyn std::fmt::Display| ClientError::Unreachable(format!("{address}: {cause}"));
+            |cause: &dyn std::fmt::Display| self.unreachable(format!("{address}: {cause}"));
         let exchange = async {
             // Connecting comes first: with no controller there is no saved token either, and the
             // missing controller is the thing to report.

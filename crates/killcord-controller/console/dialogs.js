@@ -21,7 +21,7 @@ function hits(words, workers, total) {
       "li",
       el("strong", worker.name),
       el("code.dim", worker.scopes.join(", ")),
-      worker.presence !== "open" && el("span.badge.silent", "! silent"),
+      worker.presence !== "open" && el("span.badge.silent", "! lapsed"),
     );
   return (
     total > 0 &&

@@ -85,7 +85,7 @@ async function refresh() {
   drawLog(log.records);
   drawTotals([
     ["Workers", status.workers_total],
-    [find ? "Silent, of those found" : "Silent", branches[0].silent],
+    [find ? "Lapsed, of those found" : "Lapsed", branches[0].silent],
     ["In force", status.stops_total],
   ]);
   if (verdict && watching === watched) {

@@ -28,7 +28,7 @@ function row({ scope, workers, silent, is_leaf, held_by }) {
   const badges = el(
     "span.badges",
     held_by && el(`span.badge.${held_by}`, held_by === "stop" ? "■ stop in force" : "‖ paused"),
-    silent > 0 && el("span.badge.silent", `! ${silent} silent`),
+    silent > 0 && el("span.badge.silent", `! ${silent} lapsed`),
   );
   const target = scope === "*" ? "everything" : scopeName(scope);
   const item = el(

@@ -35,6 +35,8 @@ struct Stored<'a> {
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
+    #[error("it is not UTF-8 text; if it was saved as UTF-16, save it again as UTF-8")]
+    NotText,
     #[error("it is not a whole backup: {0}")]
     NotWhole(serde_json::Error),
     #[error("it does not match its own checksum, so it was damaged or edited")]
@@ -76,7 +78,10 @@ pub fn encode(state: &State) -> impl Iterator<Item = String> {
 }
 
 pub fn decode(bytes: &[u8]) -> Result<State, BackupError> {
-    let backup: Backup = serde_json::from_slice(bytes).map_err(BackupError::NotWhole)?;
+    // Some editors begin a file with a byte order mark.
+    let text =
+        str::from_utf8(bytes).map_err(|_| BackupError::NotText)?.trim_start_matches('\u{feff}');
+    let backup: Backup = serde_json::from_str(text).map_err(BackupError::NotWhole)?;
     damage::require_known(backup.killcord_backup)?;
     let Stored { revision, rows } =
         serde_json::from_str(backup.store.get()).map_err(Damage::from)?;

@@ -165,8 +165,8 @@ impl Builder {
                 })?;
                 let cause = refusal.unwrap_or_else(|| {
                     let silent = || format!("{}: no answer", settings.addresses[0]);
-                    let failure = shared.link_failure.lock().clone().unwrap_or_else(silent);
-                    format!("{failure}. {}", settings::NO_CONTROLLER_HINT)
+                    let failure = shared.link_failure().unwrap_or_else(silent);
+                    format!("{failure}. {}", settings.advice_without_a_controller())
                 });
                 Err(Error::Unreachable(format!(
                     "no lease within {}: {cause}",

@@ -8,17 +8,16 @@ use std::time::Duration;
 
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::time::BootTime;
-use killcord_proto::wire::{STREAM_PATH, ToController, ToWorker};
+use killcord_proto::wire::{ToController, ToWorker};
 use killcord_proto::worker::Output;
 use tokio::time::{Instant, sleep};
-use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 
 use crate::nested::OuterLink;
 use crate::shared::Shared;
-use killcord_net::address::Address;
+
 use killcord_net::linux::boot_time;
 use killcord_net::settings::{Credential, Secret, Settings};
-use killcord_net::socket::{Ended, Role, Socket};
+use killcord_net::socket::{Ended, PROXY_ADVICE, Socket};
 
 enum Link {
     Down,
@@ -111,10 +110,16 @@ impl Driver {
                 let (settings, address) = (self.settings.clone(), self.address);
                 let background = self.shared.background.clone();
                 self.link = Link::Dialling(Box::pin(async move {
-                    let dialling =
-                        async { Box::pin(dial(&settings, &settings.addresses[address])).await };
+                    let dialling = async {
+                        Box::pin(Socket::dial(&settings, &settings.addresses[address])).await
+                    };
                     background.in_turn(dialling).await
                 }));
+            }
+            Output::HangUp if matches!(self.link, Link::Dialling(_)) => {
+                self.drop_link(&format!(
+                    "no WebSocket opened in time; if it is up, {PROXY_ADVICE}"
+                ));
             }
             Output::HangUp => self.drop_link("no answer in time"),
             Output::Send(message) => {
@@ -163,8 +168,8 @@ impl Driver {
 
     fn drop_link(&mut self, cause: &str) {
         self.link = Link::Down;
-        *self.shared.link_failure.lock() =
-            Some(format!("{}: {cause}", self.settings.addresses[self.address]));
+        let failure = format!("{}: {cause}", self.settings.addresses[self.address]);
+        self.shared.link_failures.lock().insert(self.address, failure);
     }
 }
 
@@ -196,18 +201,4 @@ impl Link {
             }
         })
     }
-}
-
-async fn dial(settings: &Settings, address: &Address) -> Result<Socket, String> {
-    let url = format!("ws://{}{}", address.authority(), address.path(STREAM_PATH));
-    let mut request = url.into_client_request().map_err(|error| error.to_string())?;
-    let secret = settings.credential.secret(address).map_err(|error| error.to_string())?;
-    request.headers_mut().insert(http::header::AUTHORIZATION, secret.header());
-    let transport =
-        address.connect(settings.tls.as_ref()).await.map_err(|error| error.to_string())?;
-    let config = Some(Socket::config(Role::Client));
-    let opened = tokio_tungstenite::client_async_with_config(request, transport, config).await;
-    let (opened, _) = opened.map_err(|error| error.to_string())?;
-    // A controller never speaks first, so nothing has been read past the handshake.
-    Ok(Socket::new(opened.into_inner(), Vec::new(), Role::Client))
 }

@@ -1,5 +1,6 @@
 //! One worker's machine, shared between its host's threads and the background task.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use std::time::Duration;
@@ -23,8 +24,8 @@ const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
 pub(crate) struct Shared {
     published: Published,
     worker: Mutex<Worker>,
-    /// Why the last connection failed.
-    pub link_failure: Mutex<Option<String>>,
+    /// Why the last connection to each address failed.
+    pub link_failures: Mutex<BTreeMap<usize, String>>,
     pub outer_socket: Arc<Mutex<OuterSocket>>,
     /// Fires when a record has been applied or the guard closes.
     pub view_changed: Signal,
@@ -39,7 +40,7 @@ impl Shared {
         Self {
             published: Published::new(worker.generation(), linux::forks()),
             worker: Mutex::new(worker),
-            link_failure: Mutex::new(None),
+            link_failures: Mutex::default(),
             outer_socket: Arc::default(),
             view_changed: Signal::default(),
             progressed: Signal::default(),
@@ -103,6 +104,12 @@ impl Shared {
                 None => listener = Some(signal.listen()),
             }
         }
+    }
+
+    /// How each address has failed, if any has.
+    pub fn link_failure(&self) -> Option<String> {
+        let failures = Vec::from_iter(self.link_failures.lock().values().cloned());
+        (!failures.is_empty()).then(|| failures.join("; "))
     }
 
     /// Returns whether a controller has stored the goodbye.

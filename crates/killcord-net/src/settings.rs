@@ -26,8 +26,6 @@ pub const TICKET: &str = "KILLCORD_TICKET";
 pub const SUPERVISOR: &str = "KILLCORD_SUPERVISOR";
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:7117";
-pub const NO_CONTROLLER_HINT: &str =
-    "Start one with `killcord serve`, or point KILLCORD_URL at one";
 const SECRET_BYTES: usize = 4096;
 
 /// An option or a variable that cannot be used.
@@ -147,7 +145,7 @@ impl Credential {
                 match saved.find(|path| path.exists()) {
                     Some(path) => Secret::read(&path),
                     None => Err(SettingError(format!(
-                        "no token for {address}. Set {TOKEN}, or start a controller here with `killcord serve`, which saves one"
+                        "no token for {address}. Set {TOKEN}; only a controller on this host saves one"
                     ))),
                 }
             }
@@ -157,6 +155,8 @@ impl Credential {
 
 pub struct Settings {
     pub addresses: Vec<Address>,
+    /// Nobody has said where the controllers are, so there may be none yet.
+    is_default_address: bool,
     pub credential: Credential,
     pub supervisor: Option<String>,
     pub tls: Option<TlsConnector>,
@@ -202,7 +202,18 @@ impl Settings {
             .iter()
             .any(|address| address.secure)
             .then(|| trust::connector_in(here, ca_file.as_deref()));
-        Ok(Self { addresses, credential, supervisor, tls: tls.transpose().map_err(SettingError)? })
+        let is_default_address = url.is_none() && env::var_os(URL).is_none();
+        let tls = tls.transpose().map_err(SettingError)?;
+        Ok(Self { addresses, is_default_address, credential, supervisor, tls })
+    }
+
+    /// What to do when no controller answers. In an outage, starting one would make a second ledger.
+    pub fn advice_without_a_controller(&self) -> &'static str {
+        if self.is_default_address {
+            "Start one with `killcord serve`, or point KILLCORD_URL at one"
+        } else {
+            "Look at those controllers, and at the network and any proxy on the way"
+        }
     }
 
     /// Fails at once where every attempt to connect would fail for want of a token.

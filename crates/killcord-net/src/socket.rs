@@ -2,17 +2,23 @@
 //!
 //! Sending never waits, and any task may do it, so that a push need not wake a task for each worker.
 
+use std::future::poll_fn;
 use std::io::{self, Read, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use killcord_proto::api::ErrorBody;
 use killcord_proto::base::limits;
+use killcord_proto::wire::STREAM_PATH;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 pub use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_tungstenite::tungstenite::protocol::{WebSocketConfig, WebSocketContext};
 use tokio_tungstenite::tungstenite::{Error, Message, Utf8Bytes};
 
+use super::address::Address;
 use super::address::Transport;
+use super::settings::Settings;
 
 /// Holds a renewal or a push whole. A controller has one for each worker.
 const READ_BUFFER_BYTES: usize = 768;
@@ -53,6 +59,34 @@ impl Socket {
         Self { transport, protocol, unflushed: false }
     }
 
+    /// Opens the workers' stream at a controller.
+    pub async fn dial(settings: &Settings, address: &Address) -> Result<Self, String> {
+        let url = format!("ws://{}{}", address.authority(), address.path(STREAM_PATH));
+        let mut request = url.into_client_request().map_err(|error| error.to_string())?;
+        let transport =
+            address.connect(settings.tls.as_ref()).await.map_err(|error| error.to_string())?;
+        let secret = settings.credential.secret(address).map_err(|error| error.to_string())?;
+        request.headers_mut().insert(http::header::AUTHORIZATION, secret.header());
+        let config = Some(Self::config(Role::Client));
+        let opened = tokio_tungstenite::client_async_with_config(request, transport, config).await;
+        let (opened, _) = opened.map_err(why_not_opened)?;
+        // A controller never speaks first, so nothing has been read past the handshake.
+        Ok(Self::new(opened.into_inner(), Vec::new(), Role::Client))
+    }
+
+    pub async fn send_whole(&mut self, frame: String) -> Result<(), Ended> {
+        let mut frame = Some(frame);
+        poll_fn(|cx| match frame.take() {
+            Some(frame) => self.send(cx, frame),
+            None => self.poll_flush(cx),
+        })
+        .await
+    }
+
+    pub async fn receive(&mut self) -> Result<Utf8Bytes, Ended> {
+        poll_fn(|cx| self.poll_receive(cx)).await
+    }
+
     /// Takes the frame whatever it returns. If that is `Pending`, [`Socket::poll_flush`] sends the rest.
     pub fn send(&mut self, cx: &mut Context, frame: String) -> Poll<Result<(), Ended>> {
         self.unflushed = true;
@@ -86,6 +120,19 @@ impl Socket {
             });
         }
     }
+}
+
+pub const PROXY_ADVICE: &str = "any proxy on the way must pass WebSockets";
+
+fn why_not_opened(error: Error) -> String {
+    if let Error::Http(reply) = &error
+        && let Ok(ErrorBody { error }) =
+            serde_json::from_slice(reply.body().as_deref().unwrap_or_default())
+        && reply.status() != http::StatusCode::BAD_REQUEST
+    {
+        return error.message;
+    }
+    format!("it opened no WebSocket ({error}); {PROXY_ADVICE}")
 }
 
 fn unless_blocked<T>(outcome: Result<T, Error>) -> Poll<Result<T, Error>> {

@@ -153,7 +153,7 @@ impl Mark {
     }
 }
 
-/// Percent-encodes any id so that it can be one segment of a scope.
+/// Percent-encodes any id so that it can be one segment of a scope. Letter case is ignored.
 #[pyfunction]
 pub fn segment(id: &str) -> String {
     Scope::encode_segment(id)

@@ -4,7 +4,6 @@ use killcord_client::Client;
 use killcord_proto::api::{Hit, Preview, PreviewQuery};
 use killcord_proto::base::scope;
 use killcord_proto::base::text::some_of;
-use killcord_proto::store::roster::Presence;
 
 use crate::args::Restrict;
 use crate::exit::{Exit, Outcome};
@@ -45,13 +44,12 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
 }
 
 fn list(workers: &[Hit], total: usize) {
-    let silent = |worker: &Hit| if worker.presence == Presence::Open { "" } else { "silent" };
     output::table(workers.iter().map(|worker| {
         [
             worker.name.clone(),
             format!("#{}", worker.serial),
             scope::list(&worker.scopes),
-            silent(worker).into(),
+            verdict::presence(worker.presence).into(),
         ]
     }));
     if total > workers.len() {

@@ -66,7 +66,7 @@ async fn find_worker(
     );
     match found.len() {
         0 if !live.is_empty() => bail!(
-            "{name} may still hold a lease; it can be forgotten once `killcord status` shows it lost"
+            "{name} may still hold a lease; it can be forgotten once `killcord status` shows it lapsed"
         ),
         0 => {
             bail!("no worker is named {name}; if an old verdict names it, add that stop's --epoch")

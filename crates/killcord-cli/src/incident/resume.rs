@@ -6,6 +6,7 @@ use killcord::{Epoch, Scope};
 use killcord_client::Client;
 use killcord_proto::api::{ResumeRequest, Resumed, Status, StatusQuery, Verdict};
 use killcord_proto::base::limits;
+use killcord_proto::base::scope::distance;
 use killcord_proto::base::text::some_of;
 use killcord_proto::store::verdict::VerdictKind;
 use serde_json::json;
@@ -95,7 +96,9 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
         ));
         output::hint(format_args!("`killcord resume --epoch {}` lifts that", restriction.epoch));
     }
-    if covering.is_empty() {
+    if covering.is_empty() && lifting.is_empty() && args.epoch.is_none() {
+        show_nearest(client, &scope).await;
+    } else if covering.is_empty() {
         mention_narrower(client, &scope).await;
     }
     Ok(if covering.is_empty() || args.epoch.is_some() { Exit::Done } else { Exit::StillCovered })
@@ -130,5 +133,26 @@ async fn mention_narrower(client: &Client, scope: &Scope) {
         output::hint(format_args!(
             "still in force on narrower scopes: {stops_total}, the newest being {newest}"
         ));
+    }
+}
+
+/// For a resume that found nothing, most likely by a slip of the hand.
+async fn show_nearest(client: &Client, typed: &Scope) {
+    const SHOWN: usize = 5;
+    let query = StatusQuery { limit: Some(limits::PAGE), ..Default::default() };
+    let Ok(Status { mut stops, stops_total, .. }) = client.status(&query).await else { return };
+    if stops.is_empty() {
+        return;
+    }
+    stops.sort_by_key(|stop| {
+        let is_meant = typed.covers(&stop.scope) || typed.as_str() == stop.epoch.to_string();
+        (!is_meant, distance(typed.as_str(), stop.scope.as_str()))
+    });
+    output::warning(format_args!(
+        "nothing was lifted. Of the {stops_total} still in force, the nearest are:"
+    ));
+    for stop in stops.iter().take(SHOWN) {
+        let (title, epoch) = (verdict::title(stop), stop.epoch);
+        output::progress(format_args!("  {title}; `killcord resume --epoch {epoch}` lifts it"));
     }
 }

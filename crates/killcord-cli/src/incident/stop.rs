@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use anyhow::bail;
 use killcord::Scope;
 use killcord_client::{Client, ClientError};
 use killcord_net::random;
@@ -45,18 +46,21 @@ pub async fn restrict(
         now,
         wait: Some(Wait::Seconds(FIRST_WAIT.min(args.timeout.unwrap_or(FIRST_WAIT)).as_secs_f64())),
     };
-    let committed = match commit(client, kind, &request).await {
+    let committed = match commit(client, kind, &request, args.keep_trying).await {
         Ok(committed) => committed,
-        Err(ClientError::Api(conflict)) if conflict.code == Code::Conflict => {
-            return Err(conflict.into());
-        }
-        Err(error) => {
+        Err(error) if error.is_transient() => {
             output::progress(format_args!(
                 "error: the {kind} is not known to be committed: {error}"
             ));
-            output::hint(format_args!("it is safe to repeat: {}", command_line(kind, &request)));
+            output::warning(format_args!(
+                "workers that reach no controller are only held, and may go on when one returns, unless the {kind} is committed"
+            ));
+            let again = command_line(kind, &request);
+            output::hint(format_args!("it is safe to repeat: {again}"));
+            output::hint("add --keep-trying to go on until it is committed");
             return Ok(Exit::Failed);
         }
+        Err(error) => bail!("the {kind} was refused: {error}"),
     };
     for warning in committed.warnings.iter().filter(|said| *said != Verdict::MATCHED_NOTHING) {
         output::warning(warning);
@@ -83,20 +87,32 @@ async fn commit(
     client: &Client,
     kind: RestrictionKind,
     request: &RestrictionRequest,
+    keep_trying: bool,
 ) -> Result<Verdict, ClientError> {
-    let started = Instant::now();
+    let (started, mut warned) = (Instant::now(), false);
     loop {
-        match client.restrict(kind, request).await {
-            Err(error) if error.is_transient() && started.elapsed() < RETRY_FOR => {
-                sleep(FIRST_WAIT).await
+        let error = match client.restrict(kind, request).await {
+            Ok(verdict) => return Ok(verdict),
+            Err(error) => error,
+        };
+        let (pause, patience) = match &error {
+            ClientError::Api(busy) if busy.code == Code::Limit => {
+                (FIRST_WAIT * 5, RETRY_WHILE_BUSY)
             }
-            Err(ClientError::Api(busy))
-                if busy.code == Code::Limit && started.elapsed() < RETRY_WHILE_BUSY =>
-            {
-                sleep(FIRST_WAIT * 5).await
+            _ if error.is_transient() => (FIRST_WAIT, RETRY_FOR),
+            _ => return Err(error),
+        };
+        if started.elapsed() >= patience {
+            if !keep_trying {
+                return Err(error);
             }
-            result => return result,
+            if !std::mem::replace(&mut warned, true) {
+                output::warning(format_args!(
+                    "the {kind} is not committed yet; still trying: {error}"
+                ));
+            }
         }
+        sleep(pause).await;
     }
 }
 

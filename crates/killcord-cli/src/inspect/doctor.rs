@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use killcord_client::Client;
 use killcord_net::linux;
 use killcord_net::settings;
+use killcord_net::socket::{PROXY_ADVICE, Socket};
 use killcord_proto::base::role::Role;
 use killcord_proto::base::scope;
 use killcord_proto::base::time::{BootTime, WallTime, format_duration};
@@ -116,16 +117,16 @@ async fn controller(client: &Client) -> Vec<Finding> {
         Err(error) if error.is_transient() => return vec![finding(address, Grade::Failed, error)],
         Err(error) => return vec![finding("token", Grade::Failed, error)],
     };
+    let took = asked.elapsed();
     let mut findings = vec![match &reply.trouble {
         Some(trouble) => finding(address, Grade::Failed, format!("it gives no leases: {trouble}")),
+        None if let Err(why) = try_the_stream(client).await => {
+            finding(address, Grade::Failed, format!("commands reach it, but workers cannot: {why}"))
+        }
         None => finding(
             address,
             Grade::Ok,
-            format!(
-                "ready, with ledger {}; answered in {}",
-                reply.ledger,
-                format_duration(asked.elapsed())
-            ),
+            format!("ready, with ledger {}; answered in {}", reply.ledger, format_duration(took)),
         ),
     }];
     findings.extend(reply.warnings.iter().map(|said| finding("store", Grade::Warning, said)));
@@ -162,4 +163,15 @@ async fn controller(client: &Client) -> Vec<Finding> {
         ),
     });
     findings
+}
+
+/// A proxy may open a WebSocket and then carry no frames, so this waits for a reply to one.
+async fn try_the_stream(client: &Client) -> Result<(), String> {
+    let silent = || format!("its WebSocket gave no reply; {PROXY_ADVICE}");
+    let exchange = async {
+        let mut socket = Socket::dial(client.settings(), client.address()).await?;
+        socket.send_whole("{}".into()).await.map_err(|_| silent())?;
+        socket.receive().await.map(drop).map_err(|_| silent())
+    };
+    tokio::time::timeout(Duration::from_secs(5), exchange).await.map_err(|_| silent())?
 }

@@ -10,7 +10,6 @@ use killcord_proto::base::problem::Code;
 use killcord_proto::base::scope;
 use killcord_proto::base::text::Plain;
 use killcord_proto::base::time::format_duration;
-use killcord_proto::store::roster::Presence;
 
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output, count};
@@ -83,11 +82,7 @@ fn print(client: &Client, status: &Status) {
 }
 
 fn row(worker: &WorkerStatus) -> [String; 6] {
-    let state = match worker.presence {
-        Presence::Open => "open",
-        Presence::Closed => "closed",
-        Presence::Lost => "lost",
-    };
+    let state = verdict::presence(worker.presence);
     let span = |ms| format_duration(Duration::from_millis(ms));
     let grace = if worker.grace_ms > 0 {
         format!(" + {} grace", span(worker.grace_ms))

@@ -38,9 +38,15 @@ fn a_controller_serves_tls_from_a_private_authority() {
 fn the_shipped_haproxy_configuration_carries_workers_and_stops() {
     let lab = Lab::without_controller();
     lab.certificate("killcord");
-    fs::rename(lab.path("killcord.key"), lab.path("killcord.pem.key")).unwrap();
+    // The two are used on one host, so the key goes where the controller's unit expects it.
+    let unit = include_str!("../../../../deploy/killcord.service");
+    let key = unit
+        .lines()
+        .find_map(|it| it.strip_prefix("LoadCredential=killcord.key:/etc/killcord/"))
+        .unwrap();
+    fs::rename(lab.path("killcord.key"), lab.path(key)).unwrap();
     let _controller =
-        lab.controller_on(7118, "--data data --tls-cert killcord.pem --tls-key killcord.pem.key");
+        lab.controller_on(7118, &format!("--data data --tls-cert killcord.pem --tls-key {key}"));
     let shipped = include_str!("../../../../deploy/haproxy.cfg").replace("/etc/killcord/", "");
     let bound = shipped.replace("bind :", &format!("bind {}:", lab.address.ip()));
     let here = (1..=3).fold(bound, |text, zone| {

@@ -16,6 +16,7 @@ mod input;
 mod leases;
 mod limits;
 mod load;
+mod messages;
 mod nesting;
 mod paths;
 mod sandboxes;

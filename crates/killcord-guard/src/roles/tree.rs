@@ -60,7 +60,7 @@ impl TreeGuard {
     pub fn unavailable_reason(&self) -> Option<String> {
         let shared = self.shared();
         let refusal = shared.with(|worker| worker.unavailable_reason().map(ToString::to_string));
-        refusal.ok()?.or_else(|| shared.link_failure.lock().clone())
+        refusal.ok()?.or_else(|| shared.link_failure())
     }
 }
 

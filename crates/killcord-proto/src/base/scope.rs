@@ -144,6 +144,19 @@ pub fn list(scopes: &[Scope]) -> String {
     scopes.iter().map(Scope::as_str).collect::<Vec<_>>().join(", ")
 }
 
+/// How much differs between the two ends that they share. It takes one pass, since it runs over
+/// the whole fleet, and ranks a single slip as an edit distance would.
+pub fn distance(typed: &str, known: &str) -> usize {
+    if known.strip_suffix(typed).is_some_and(|parents| parents.ends_with('/')) {
+        return 0;
+    }
+    let (a, b) = (typed.as_bytes(), known.as_bytes());
+    let start = a.iter().zip(b).take_while(|(x, y)| x == y).count();
+    let end =
+        a[start..].iter().rev().zip(b[start..].iter().rev()).take_while(|(x, y)| x == y).count();
+    a.len().max(b.len()) - start - end
+}
+
 impl Borrow<str> for Scope {
     fn borrow(&self) -> &str {
         &self.0

@@ -101,7 +101,7 @@ impl EntryExpiry {
             }
         }
         if !forgotten.is_empty() {
-            let author = Author::controller("lost for longer than --forget-after");
+            let author = Author::controller("lapsed for longer than --forget-after");
             draft.record(Event::Forget { workers: forgotten, automatic: true }, author);
         }
     }

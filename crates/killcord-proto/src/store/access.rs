@@ -38,7 +38,11 @@ impl Caller<'_> {
         if self.supervisor.is_some() && !Role::Worker.may(permission) {
             Err(Code::Forbidden.because(format!("a command under `killcord run` may not {what}")))
         } else if !role.may(permission) {
-            let why = format!("the token `{name}` has the role `{role}`, which may not {what}");
+            let able = Role::ALL.into_iter().filter(|role| role.may(permission));
+            let able = able.map(|role| format!("`{role}`")).collect::<Vec<_>>().join(" or ");
+            let why = format!(
+                "the token `{name}` has the role `{role}`, which may not {what}; that takes {able}"
+            );
             Err(Code::Forbidden.because(why))
         } else {
             Ok(())

@@ -1,5 +1,6 @@
 """The operator's commands, for scripts and monitors."""
 
+import difflib
 import json
 import logging
 import secrets
@@ -71,17 +72,26 @@ class Client:
 
     def resume(
         self,
-        scope: str | None = None,
+        scope: str | int | None = None,
         *,
         all: bool = False,
         epoch: int | Iterable[int] | None = None,
         reason: str | None = None,
     ) -> list[int]:
-        """Lifts what was placed on exactly `scope`, on everything, or at `epoch`."""
+        """Lifts what was placed on exactly `scope`, on everything, or at `epoch`.
+
+        A number in place of the scope is an epoch. Returns the epochs that were lifted.
+        """
         if (scope is not None) + all + (epoch is not None) != 1 or scope == "*":
             raise Invalid("give one of a scope, `all=True` or `epoch`")
-        if epoch is None:
+        if isinstance(scope, bool) or not isinstance(scope, str | int | None):
+            raise Invalid(f"{scope!r} is neither a scope nor an epoch; several go in `epoch=`")
+        if isinstance(scope, int):
+            epochs = [scope]
+        elif epoch is None:
             epochs = [stop["epoch"] for stop in self._in_force(on=_one_of(scope, all))]
+            if not epochs:
+                self._warn_of_nearest(_one_of(scope, all))
         else:
             epochs = [epoch] if isinstance(epoch, int) else list(epoch)
         lifted: list[int] = []
@@ -143,6 +153,11 @@ class Client:
         elif not (verdict["matched"] or verdict["counts"]["waiting"]):
             _LOG.warning("%s matched nothing; check the scope", title)
         return verdict
+
+    def _warn_of_nearest(self, typed: str) -> None:
+        in_force = {stop["scope"] for stop in self.status(limit=_MOST_PER_REQUEST)["stops"]}
+        if nearest := difflib.get_close_matches(typed.lower(), in_force, cutoff=0):
+            _LOG.warning("nothing to lift on %r; in force nearby: %s", typed, ", ".join(nearest))
 
     def _in_force(self, **query: str) -> list[Json]:
         stops: list[Json] = []

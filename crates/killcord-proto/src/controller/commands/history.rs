@@ -37,7 +37,7 @@ pub(super) fn forget(
         let is_awaited = state.verdicts.listed().waiting.contains(serial);
         if entry.presence != Presence::Lost && (!entry.kept_for_verdict || is_awaited) {
             return Err(Code::Conflict.because(format!(
-                "{} (#{serial}) may still hold a lease; it can be forgotten once `killcord status` shows it lost",
+                "{} (#{serial}) may still hold a lease; it can be forgotten once `killcord status` shows it lapsed",
                 entry.spec.name
             )));
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::api::Near;
 use crate::base::scope::Scope;
+use crate::base::scope::distance;
 use crate::store::access::Caller;
 use crate::store::state::State;
 
@@ -38,17 +39,4 @@ pub(super) fn near(state: &State, caller: Caller, typed: &Scope) -> Near {
         scopes: scopes.filter(|scope| scope != typed).take(SUGGESTIONS).collect(),
         scopes_of_named_workers: of_named.into_iter().take(20).collect(),
     }
-}
-
-/// How much differs between the two ends that they share. It takes one pass, since it runs over
-/// the whole fleet, and ranks a single slip as an edit distance would.
-fn distance(typed: &str, known: &str) -> usize {
-    if known.strip_suffix(typed).is_some_and(|parents| parents.ends_with('/')) {
-        return 0;
-    }
-    let (a, b) = (typed.as_bytes(), known.as_bytes());
-    let start = a.iter().zip(b).take_while(|(x, y)| x == y).count();
-    let end =
-        a[start..].iter().rev().zip(b[start..].iter().rev()).take_while(|(x, y)| x == y).count();
-    a.len().max(b.len()) - start - end
 }
