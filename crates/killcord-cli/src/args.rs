@@ -5,15 +5,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
-use killcord::Scope;
+use killcord::{Mode, Scope};
+use killcord_net::settings;
 use killcord_proto::base::ids::Digest;
-use killcord_proto::base::role::Role;
+use killcord_proto::base::role::{Allowance, Role};
 use killcord_proto::base::time::{format_duration, parse_duration};
 use killcord_proto::base::{limits, text, ticket};
 use killcord_proto::store::tokens::token_name;
 use killcord_supervisor::Mechanism;
 
 use crate::demo::part::Part;
+use crate::exit::Exit;
 
 const ENVIRONMENT: &str = "\
 Environment:
@@ -210,6 +212,29 @@ pub struct Serve {
 }
 
 #[derive(Args)]
+pub struct ModeArg {
+    /// enforce; fail-open, to work through an outage; or observe, to stop nothing [default: KILLCORD_MODE, or enforce]
+    #[arg(long)]
+    mode: Option<Mode>,
+}
+
+impl ModeArg {
+    pub fn chosen(&self) -> anyhow::Result<Mode> {
+        match self.mode.map_or_else(settings::mode, Ok).map_err(|why| Exit::Usage.because(why))? {
+Mode::Off => Err(Exit::Usage.because("the mode `off` is only for the libraries; use `observe`, or do without this command")),
+mode => Ok(mode),
+}
+    }
+}
+
+#[derive(Args)]
+pub struct NeverFailOpen {
+    /// Give your word that no worker has ever had the mode fail-open, so that time can fence the old ones
+    #[arg(long)]
+    pub never_fail_open: bool,
+}
+
+#[derive(Args)]
 pub struct TlsArgs {
     /// Serve TLS, with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -245,6 +270,8 @@ pub struct Gateway {
     /// A scope of all that passes this gateway, such as its zone
     #[arg(long, value_parser = Scope::parse)]
     pub scope: Vec<Scope>,
+    #[command(flatten)]
+    pub mode: ModeArg,
     /// What operators see [default: `gateway@`, the host and process id]
     #[arg(long, value_parser = |typed: &str| text::name("name", typed))]
     pub name: Option<String>,
@@ -267,6 +294,8 @@ pub struct Run {
     /// What operators see [default: the host and process id]
     #[arg(long, value_parser = |typed: &str| text::name("name", typed))]
     pub name: Option<String>,
+    #[command(flatten)]
+    pub mode: ModeArg,
     /// How long it may run without hearing from a controller
     #[arg(long, value_name = "D", default_value = "5s", value_parser = lease)]
     pub lease: Duration,
@@ -411,6 +440,9 @@ pub enum Token {
         /// Limit it to this scope and all beneath it
         #[arg(long, value_parser = Scope::parse)]
         scope: Vec<Scope>,
+        /// Let a worker `observe` or `fail-open`, or let an operator `forget`
+        #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+        allow: Vec<Allowance>,
     },
     /// Show the valid tokens, without their secrets
     List,
@@ -451,6 +483,8 @@ pub struct Restore {
     #[command(flatten)]
     pub max_lease: MaxLease,
     #[command(flatten)]
+    pub word: NeverFailOpen,
+    #[command(flatten)]
     pub consent: Consent,
 }
 
@@ -459,6 +493,8 @@ pub struct Recover {
     /// Recover although no worker has yet shown that history was lost
     #[arg(long)]
     pub force: bool,
+    #[command(flatten)]
+    pub word: NeverFailOpen,
     #[command(flatten)]
     pub consent: Consent,
 }

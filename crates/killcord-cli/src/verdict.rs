@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use crate::exit::Exit;
-use killcord::Scope;
+use killcord::{Mode, Scope};
 use killcord_proto::api::{Counts, Verdict};
 use killcord_proto::base::text::{Plain, some_of};
 use killcord_proto::base::time::format_duration;
@@ -38,9 +38,22 @@ pub fn span(ms: f64) -> String {
     format_duration(Duration::try_from_secs_f64(ms / 1e3).unwrap_or_default())
 }
 
-pub fn counts(counts: &Counts) -> String {
-    let total = count(counts.total(), "worker");
-    format!("{} of {total} confirmed{}", counts.stopped, unconfirmed(counts))
+pub fn counts(verdict: &Verdict) -> String {
+    let Verdict { counts, observers, .. } = *verdict;
+    let others = unconfirmed(&Counts { waiting: counts.waiting - observers, ..counts });
+    match observers {
+        0 => format!("{} of {} confirmed{others}", counts.stopped, count(counts.total(), "worker")),
+        _ => format!(
+            "{} of {} stopped{others}; {}",
+            counts.stopped,
+            counts.total() - observers,
+            going_on(observers)
+        ),
+    }
+}
+
+pub fn going_on(observers: usize) -> String {
+    format!("{} {} on", count(observers, "observer"), if observers == 1 { "goes" } else { "go" })
 }
 
 fn unconfirmed(counts: &Counts) -> String {
@@ -87,7 +100,11 @@ pub fn summary(verdict: &Verdict) -> String {
         state if verdict.matched_nothing() => format!("warning: matched nothing; {state}{after}"),
         state => format!("{state}{after}"),
     };
-    format!("{proved}; {}{forgotten}{lifted}", counts(&verdict.counts))
+    let since = match verdict.observers_since {
+        0 => String::new(),
+        number => format!("; of those that joined since, {}", going_on(number)),
+    };
+    format!("{proved}; {}{forgotten}{since}{lifted}", counts(verdict))
 }
 
 /// The verdict in one line, then who is unconfirmed.
@@ -101,6 +118,10 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     output::table(verdict.unconfirmed[..shown].iter().map(|worker| {
         let meaning = match worker.state {
             _ if verdict.kind == VerdictKind::Drill => "no answer",
+            _ if worker.mode == Mode::Observe => "it only observes, and goes on",
+            WorkerState::Waiting if worker.mode == Mode::FailOpen => {
+                "no answer; it fails open, so it may still start work"
+            }
             WorkerState::Waiting => "no answer yet, and may still start work",
             WorkerState::Lapsed => "no answer; it can start nothing, but may be in mid-action",
             WorkerState::Draining | WorkerState::Stopped => {
@@ -136,19 +157,33 @@ pub fn exit(verdict: &Verdict, allow_unmatched: bool) -> Exit {
 /// What to do about the unconfirmed.
 pub fn advise(verdict: &Verdict) {
     let (Counts { waiting, lapsed, draining, .. }, epoch) = (verdict.counts, verdict.epoch);
+    if verdict.observers > 0 {
+        output::warning(format_args!(
+            "{} does not bind observers; to stop their work, end them, or restart them in the mode enforce",
+            title(verdict)
+        ));
+    }
     if verdict.is_final() {
         return;
     }
+    let waiting = waiting - verdict.observers;
     if waiting > 0 {
-        let left = format_duration(Duration::from_millis(verdict.leases_end_ms));
         output::warning(format_args!(
             "{} is committed, but {} may still start work",
             title(verdict),
             count(waiting, "worker")
         ));
+    }
+    if waiting > verdict.failing_open {
+        let left = format_duration(Duration::from_millis(verdict.leases_end_ms));
         output::hint(format_args!(
             "their leases end within {left}, if a controller is up to see it"
         ));
+    }
+    if verdict.failing_open > 0 {
+        output::hint(
+            "time does not stop a worker that fails open. Reach it or end it; once you know that it is dead, `killcord forget NAME` counts it as stopped",
+        );
     }
     if draining > 0 && verdict.kind == VerdictKind::Pause {
         output::hint(

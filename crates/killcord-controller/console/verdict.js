@@ -11,6 +11,11 @@ const MARKS = {
   fenced: "◐",
   committed: "○",
 };
+/** @type {Record<string, string>} */
+const WAITING_IN_MODE = {
+  observe: "it only observes, and goes on",
+  "fail-open": "no answer; it fails open, so it may still start work",
+};
 const PROMISES = {
   committed: "Saved, but some workers may still start work.",
   fenced: "Nothing new can start. Work may still be running on the workers named below.",
@@ -91,9 +96,11 @@ function cells(verdict) {
 }
 
 /** @param {Unconfirmed} worker */
-function unconfirmed({ name, state, lease_ends_ms, note }) {
+function unconfirmed({ name, state, mode, lease_ends_ms, note }) {
   const meaning = {
-    waiting: `no answer yet; its lease ends within ${span(lease_ends_ms ?? 0)}`,
+    waiting:
+      WAITING_IN_MODE[mode ?? ""] ??
+      `no answer yet; its lease ends within ${span(lease_ends_ms ?? 0)}`,
     lapsed: "no answer, and its lease is over; it may be in mid-action",
     draining: `still running${note ? `: ${note}` : ""}`,
     stopped: "",
@@ -164,7 +171,7 @@ export class Watched {
   /** @param {Verdict} verdict */
   draw(verdict) {
     const { state, counts, kind, forgotten } = verdict;
-    this.isRising = counts.waiting + counts.draining > 0;
+    this.isRising = counts.waiting + counts.draining > (verdict.observers ?? 0);
     const took = matchedNothing(verdict) ? null : (verdict.stopped_ms ?? verdict.fenced_ms);
     const status = el(`span.state.${tone(verdict)}`, word(verdict));
     status.role = "status";
@@ -191,6 +198,8 @@ export class Watched {
             ? "It has since been lifted, so new work may start."
             : holds && (matchedNothing(verdict) ? unmatched(verdict) : PROMISES[state]),
         ),
+        !!verdict.observers_since &&
+          el("p", `${count(verdict.observers_since, "observer")} joined since, and will go on.`),
         byline(verdict),
       ),
       cells(verdict),

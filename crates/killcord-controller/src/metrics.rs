@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use killcord_proto::base::mode::Mode;
 use killcord_proto::controller::Moment;
 use killcord_proto::store::roster::Presence;
 use killcord_proto::store::rows::{Change, Row, Write};
@@ -25,6 +26,7 @@ const SHARES: &[f64] = &[0.0, 0.1, 0.25, 0.5, 0.7, 0.9];
 pub(crate) struct Metrics {
     registry: Registry,
     workers: IntGaugeVec,
+    modes: IntGaugeVec,
     epoch: Gauge,
     in_force: Gauge,
     unconfirmed: Gauge,
@@ -71,6 +73,10 @@ impl Metrics {
             workers: add(
                 &registry,
                 IntGaugeVec::new(Opts::new("workers", "Entries on the roster."), &["state"]),
+            ),
+            modes: add(
+                &registry,
+                IntGaugeVec::new(Opts::new("workers_by_mode", "Entries on the roster."), &["mode"]),
             ),
             epoch: gauge("epoch", "The ledger's last epoch."),
             in_force: gauge("holds_in_force", "Stops and pauses in force."),
@@ -146,7 +152,8 @@ impl Metrics {
                 }
                 // One that concerned nobody has no time to speak of.
                 Change::Put(Row::Verdict(verdict))
-                    if let Some(old) = state.verdicts.row(verdict.epoch) =>
+                    if let Some(old) = state.verdicts.row(verdict.epoch)
+                        && verdict.observers.is_empty() =>
                 {
                     fenced.extend(verdict.fenced_us.filter(|_| old.fenced_us.is_none()));
                     stopped.extend(verdict.stopped_us.filter(|_| old.stopped_us.is_none()));
@@ -177,6 +184,11 @@ impl Metrics {
         for (name, count) in ["open", "closed", "lost"].into_iter().zip(workers) {
             self.workers.with_label_values(&[name]).set(count);
         }
+        for mode in [Mode::Enforce, Mode::FailOpen, Mode::Observe] {
+            let entries =
+                state.roster.entries().filter(|it| !it.kept_for_verdict && it.spec.mode == mode);
+            self.modes.with_label_values(&[mode.as_str()]).set(entries.count() as i64);
+        }
         self.epoch.set(state.ledger.tip().epoch.0 as f64);
         self.in_force.set(state.ledger.in_force().len() as f64);
         let (unconfirmed, oldest) = moment.unconfirmed_stops();
@@ -206,7 +218,9 @@ fn stopped_late(before: &State, write: &Write) -> Vec<u64> {
         .filter_map(|row| if let Row::LateProof(it) = row { Some(it.serial) } else { None });
     let sought = Sought { lapsed: late.collect(), ..Sought::default() };
     let rows = after.verdicts.listing(sought, after.ledger.tip().epoch).rev().take(MOST);
-    let time = |state: &State, epoch| state.verdict(epoch)?.stopped_us;
+    let time = |state: &State, epoch| {
+        state.verdict(epoch).filter(|it| it.observers.is_empty())?.stopped_us
+    };
     rows.filter_map(|row| time(&after, row.epoch).filter(|_| time(before, row.epoch).is_none()))
         .collect()
 }

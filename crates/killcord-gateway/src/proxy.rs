@@ -84,7 +84,7 @@ impl Proxy {
     fn health(&self, path: &str) -> Option<Response<Reply>> {
         match path {
             "/healthz" => Some(Response::new(Reply::whole("ok\n"))),
-            "/readyz" if self.guard.has_lease() => Some(Response::new(Reply::whole("ready\n"))),
+            "/readyz" if self.guard.is_ready() => Some(Response::new(Reply::whole("ready\n"))),
             "/readyz" => Some(Denial::from(killcord::Refusal::unconfirmed()).response(None)),
             _ => None,
         }

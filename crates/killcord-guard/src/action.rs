@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use killcord_proto::base::limits;
 use killcord_proto::base::refusal::Refusal;
 use killcord_proto::worker::{ActionId, Worker};
 
@@ -54,7 +55,10 @@ impl Action {
             let lease_left = lease_end.since(boot_time());
             shared
                 .background
-                .within(Some(lease_left), shared.until(&shared.progressed, changed))
+                .within(
+                    Some(lease_left.min(limits::LONGEST_LEASE)),
+                    shared.until(&shared.progressed, changed),
+                )
                 .await;
         }
     }

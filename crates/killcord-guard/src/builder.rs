@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::Once;
 use std::time::Duration;
 
 use killcord_proto::base::ids::Digest;
+use killcord_proto::base::mode::Mode;
+use killcord_proto::base::problem::Code;
 use killcord_proto::base::scope::{self, Scope};
 use killcord_proto::base::spec::Spec;
 use killcord_proto::base::time::{format_duration, millis};
@@ -13,11 +16,15 @@ use killcord_proto::worker::{Setup, Worker};
 
 use crate::driver::Driver;
 use crate::error::{from_grant, from_setting};
+use crate::log::{self, Log, Sink};
 use crate::runtime::{self, Background};
 use crate::shared::{KeepOpen, Shared};
 use crate::{Error, Guard};
-use killcord_net::settings::{self, Settings};
+use killcord_net::settings::{self, SettingError, Settings};
 use killcord_net::{linux, random};
+
+/// Long enough for a healthy controller to say whether the token allows observing.
+const OBSERVERS_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Options for a [`Guard`]. What is not set here comes from the environment.
 #[derive(Clone)]
@@ -27,6 +34,7 @@ pub struct Builder {
     watch: Vec<String>,
     watch_all: bool,
     name: Option<String>,
+    mode: Option<Mode>,
     lease: Duration,
     timeout: Duration,
     url: Option<String>,
@@ -49,6 +57,8 @@ pub(crate) struct RoleOptions {
     pub parent: Option<String>,
     /// Waits for the first lease however long it takes.
     pub waits_for_ever: bool,
+    /// In place of `tracing`.
+    pub log: Option<Sink>,
 }
 
 impl Builder {
@@ -58,6 +68,7 @@ impl Builder {
             watch: Vec::new(),
             watch_all: false,
             name: None,
+            mode: None,
             lease: Duration::from_secs(5),
             timeout: Duration::from_secs(10),
             url: None,
@@ -92,6 +103,12 @@ impl Builder {
         self
     }
 
+    /// How far the worker obeys, in place of `KILLCORD_MODE`. The default is [`Mode::Enforce`].
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.mode = Some(mode);
+        self
+    }
+
     /// How long the worker may go on without hearing from a controller. The default is 5 s.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = lease;
@@ -122,43 +139,78 @@ impl Builder {
         self
     }
 
-    /// Begins to join. The guard has no lease yet.
-    pub(crate) fn start(&self) -> Result<(Guard, Arc<Settings>), Error> {
+    /// Begins to join. The guard has no lease yet. One that is off has no settings.
+    pub(crate) fn start(&self) -> Result<(Guard, Option<Arc<Settings>>), Error> {
         let seed = random();
         let worker = Worker::new(self.setup(seed)?);
         worker.spec().validate(limits::LONGEST_LEASE).map_err(Error::Invalid)?;
-        let mut settings =
-            Settings::starting_in(&self.here, self.url.as_deref(), self.token.as_deref())
-                .map_err(from_setting)?;
-        settings.supervisor = settings.supervisor.or_else(|| self.role.parent.clone());
-        let settings = Arc::new(settings);
-        if !self.role.waits_for_ever {
-            settings.check_credential().map_err(from_setting)?;
-        }
+        let settings = self.settings(worker.spec().mode).map_err(from_setting)?;
         let background = Background::get()
             .map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
         let shared = Arc::new(Shared::new(worker, background.clone()));
-        background
-            .spawn(Driver::new(shared.clone(), settings.clone(), self.lease, seed[0].into()).run());
+        let log =
+            Log::new(self.role.log.clone().unwrap_or_else(log::to_tracing), linux::boot_time());
+        match settings.clone() {
+            Some(settings) => drop(background.spawn(
+                Driver::new(shared.clone(), settings, self.lease, seed[0].into(), log).run(),
+            )),
+            None => self.say_off(&log),
+        }
         Ok((Guard { keep_open: Arc::new(KeepOpen(shared)) }, settings))
     }
 
+    fn settings(&self, mode: Mode) -> Result<Option<Arc<Settings>>, SettingError> {
+        if mode == Mode::Off {
+            return Ok(None);
+        }
+        let mut settings =
+            Settings::starting_in(&self.here, self.url.as_deref(), self.token.as_deref())?;
+        settings.supervisor = settings.supervisor.or_else(|| self.role.parent.clone());
+        if !self.role.waits_for_ever && mode.obeys() {
+            settings.check_credential()?;
+        }
+        Ok(Some(settings.into()))
+    }
+
+    /// A program that has set up no log must hear of this too.
+    fn say_off(&self, log: &Log) {
+        const OFF: &str =
+            "the mode is `off`, so this program connects to nothing and no stop reaches it";
+        static SAID: Once = Once::new();
+        SAID.call_once(|| {
+            if self.role.log.is_some() || tracing::dispatcher::has_been_set() {
+                log.say(OFF);
+            } else {
+                eprintln!("killcord: {OFF}");
+            }
+        });
+    }
+
     /// Joins, and returns once the worker holds a lease, even under a stop.
+    ///
+    /// An observer needs no controller, and waits a second at most for one.
     pub async fn connect(self) -> Result<Guard, Error> {
         let (guard, settings) = self.start()?;
-        let (shared, background) = (guard.shared(), &guard.shared().background);
-
+        let Some(settings) = settings else { return Ok(guard) };
+        let (shared, obeys) = (guard.shared(), guard.mode().obeys());
+        let is_final =
+            |code: Code| if obeys { code.denies_the_worker() } else { code == Code::Forbidden };
+        let all_have_failed = || shared.link_failures.lock().len() == settings.addresses.len();
         let verdict =
             shared.until(&shared.progressed, |worker| match worker.unavailable_reason() {
                 _ if worker.lease_end().is_some() => Some(Ok(())),
-                Some(problem) if problem.code.denies_the_worker() => {
+                Some(problem) if is_final(problem.code) => {
                     Some(Err(Error::Denied(settings.explain(problem))))
                 }
-                _ => None,
+                _ => (!obeys && all_have_failed()).then_some(Ok(())),
             });
-        match background.within((!self.role.waits_for_ever).then_some(self.timeout), verdict).await
-        {
+        let patience = match obeys {
+            true => (!self.role.waits_for_ever).then_some(self.timeout),
+            false => Some(self.timeout.min(OBSERVERS_PATIENCE)),
+        };
+        match shared.background.within(patience, verdict).await {
             Some(verdict) => verdict?.map(|()| guard.clone()),
+            None if !obeys => Ok(guard.clone()),
             None => {
                 let refusal = shared.with(|worker| {
                     worker.unavailable_reason().map(|problem| problem.message.clone())
@@ -197,6 +249,7 @@ impl Builder {
             containment: self.role.containment.clone(),
             tree_secret_hash: self.role.tree_secret_hash,
             gateway: self.role.gateway,
+            mode: self.mode.map_or_else(settings::mode, Ok).map_err(from_setting)?,
         };
         let given = self.ticket.as_deref().map(ticket::decode).transpose()?;
         let inherited = match (given, settings::inherited_ticket().map_err(from_setting)?) {

@@ -12,6 +12,7 @@ use killcord_proto::wire::{ToController, ToWorker};
 use killcord_proto::worker::Output;
 use tokio::time::{Instant, sleep};
 
+use crate::log::Log;
 use crate::nested::OuterLink;
 use crate::shared::Shared;
 
@@ -40,6 +41,7 @@ pub(crate) struct Driver {
     /// The hash of the token that the connection was opened with.
     dialled_with: Option<Digest>,
     outer_link: OuterLink,
+    log: Log,
 }
 
 impl Driver {
@@ -49,6 +51,7 @@ impl Driver {
         settings: Arc<Settings>,
         lease: Duration,
         first_address: usize,
+        log: Log,
     ) -> Self {
         let outer_link = OuterLink::new(settings.supervisor.clone(), shared.outer_socket.clone());
         Self {
@@ -59,6 +62,7 @@ impl Driver {
             address: first_address,
             dialled_with: None,
             outer_link,
+            log,
         }
     }
 
@@ -80,6 +84,14 @@ impl Driver {
                     Err(settled) => break settled,
                 }
             };
+            let (news, look_at) = shared.drive(|worker| {
+                (
+                    self.log.news(worker, now, || shared.link_failure()),
+                    self.log.wake_at(worker, now),
+                )
+            });
+            news.iter().for_each(|line| self.log.say(line));
+            let wake_at = wake_at.min(look_at);
             self.shared.progressed.fire();
             if left {
                 return self.outer_link.withdraw();
@@ -122,6 +134,7 @@ impl Driver {
                 ));
             }
             Output::HangUp => self.drop_link("no answer in time"),
+            Output::Log(line) => self.log.say(&format!("observing: {line}")),
             Output::Send(message) => {
                 if let ToController::Renew(renewal) = &message {
                     if self.token_hash().is_some_and(|hash| Some(hash) != self.dialled_with) {

@@ -11,6 +11,7 @@ use killcord_proto::base::scope::Scope;
 use killcord_proto::base::{grant, ticket};
 use killcord_proto::worker::Worker;
 
+use crate::blanks::Slot;
 use crate::error::from_grant;
 use crate::runtime::block_on;
 use crate::shared::{KeepOpen, Shared};
@@ -26,6 +27,8 @@ pub struct Grant(Arc<Inner>);
 struct Inner {
     keep_open: Arc<KeepOpen>,
     grant: grant::Grant,
+    /// For a grant that was taken before the first view: what that view has made of it.
+    filled_in: Option<Slot>,
     /// The view's generation when this last passed, or zero. While the view is unchanged the check
     /// need not look at it, which is why the number of stops makes no difference.
     passed_at: AtomicU64,
@@ -41,12 +44,14 @@ impl Grant {
         let taken = keep_open.0.with(|worker| {
             let grant = take(worker)?;
             let counted = worker.track_grant(&grant);
-            Ok((grant, counted))
+            let filled_in = grant.is_blank().then(|| keep_open.0.blanks.lock().add(grant.clone()));
+            Ok((grant, filled_in, counted))
         })?;
-        let (grant, counted) = taken.map_err(from_grant)?;
+        let (grant, filled_in, counted) = taken.map_err(from_grant)?;
         Ok(Self(Arc::new(Inner {
             keep_open: keep_open.clone(),
             grant,
+            filled_in,
             passed_at: AtomicU64::new(0),
             counted,
         })))
@@ -62,7 +67,7 @@ impl Grant {
     }
 
     pub(crate) fn inner(&self) -> &grant::Grant {
-        &self.0.grant
+        self.0.filled_in.as_ref().and_then(|slot| slot.get()).unwrap_or(&self.0.grant)
     }
 
     /// Whether work may start now. It reads the clock, and uses no network, disk or allocation.
@@ -79,7 +84,9 @@ impl Grant {
     #[cold]
     fn check_against_view(&self) -> Result<(), Refusal> {
         self.shared().with(|worker| {
-            worker.check(self.inner(), boot_time())?;
+            let now = boot_time();
+            worker.check(self.inner(), now)?;
+            worker.observe_check(self.inner(), now);
             self.0.passed_at.store(worker.generation(), Ordering::Relaxed);
             Ok(())
         })?

@@ -4,12 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::refusal::{GrantError, Refusal};
 use killcord_proto::base::ticket;
+use killcord_proto::worker::Observed;
 
 use crate::error::from_grant;
 use crate::runtime::block_on;
-use crate::shared::{KeepOpen, Shared};
+use crate::shared::{GOODBYE_ON_DROP, KeepOpen, Shared};
 use crate::{Builder, Error, Grant};
 use killcord_net::linux::boot_time;
 
@@ -38,7 +40,19 @@ impl Guard {
     /// A stop in force refuses it. A pause or a lapse does not, though the grant will not pass
     /// until they are over.
     pub fn grant(&self) -> Result<Grant, Error> {
-        Grant::make(&self.keep_open, |worker| worker.grant())
+        Grant::make(&self.keep_open, |worker| {
+            if worker.has_view() { worker.grant() } else { worker.blank_grant() }
+        })
+    }
+
+    /// The mode that it was connected in.
+    pub fn mode(&self) -> Mode {
+        self.shared().mode
+    }
+
+    /// What it would have done to actions so far, if it only observes.
+    pub fn observed(&self) -> Observed {
+        self.shared().with(|worker| worker.observed()).unwrap_or_default()
     }
 
     /// Turns a ticket back into a grant, which every stop since the ticket was made refuses.
@@ -58,8 +72,10 @@ impl Guard {
         let mut renewal = None;
         let mut waiting_on = Refusal::Closed;
         let settled = shared.until(&shared.progressed, |worker| {
-            let checked =
-                worker.redeem(&ticket).and_then(|grant| Ok(worker.check(&grant, boot_time())?));
+            let now = boot_time();
+            let checked = worker
+                .redeem(&worker.within_view(&ticket, now))
+                .and_then(|grant| Ok(worker.check(&grant, now)?));
             waiting_on = match checked {
                 Ok(_) => return Some(Ok(())),
                 Err(GrantError::Refused(refusal)) if refusal.is_held() => refusal,
@@ -78,15 +94,21 @@ impl Guard {
             Some(settled) => settled??,
             None => return Err(waiting_on.into()),
         }
-        Grant::make(&self.keep_open, |worker| worker.redeem(&ticket))
+        Grant::make(&self.keep_open, |worker| {
+            worker.redeem(&worker.within_view(&ticket, boot_time()))
+        })
     }
 
     /// Gives the refusal in place of any wait.
     pub(crate) fn redeem_now(&self, ticket: &str) -> Result<Grant, Error> {
         let ticket = ticket::decode(ticket)?;
-        let grant = Grant::make(&self.keep_open, |worker| match worker.redeem(&ticket) {
-            Err(GrantError::Refused(Refusal::Ahead { .. })) => Err(Refusal::unconfirmed().into()),
-            redeemed => redeemed,
+        let grant = Grant::make(&self.keep_open, |worker| {
+            match worker.redeem(&worker.within_view(&ticket, boot_time())) {
+                Err(GrantError::Refused(Refusal::Ahead { .. })) => {
+                    Err(Refusal::unconfirmed().into())
+                }
+                redeemed => redeemed,
+            }
         })?;
         grant.check()?;
         Ok(grant)
@@ -103,7 +125,9 @@ impl Guard {
             worker.is_done().then(|| worker.spec().lease())
         });
         match done.await {
-            Ok(lease) => shared.farewell(lease).await,
+            Ok(lease) if self.mode().obeys() => shared.farewell(lease).await,
+            // Its entry drops off the roster by itself.
+            Ok(_) => shared.farewell(GOODBYE_ON_DROP).await,
             Err(_) => false,
         }
     }

@@ -4,12 +4,14 @@
 //! [`roles`] has what a supervisor, a gateway and a binding for another language each need besides.
 
 mod action;
+mod blanks;
 mod builder;
 mod driver;
 mod error;
 mod grant;
 mod guard;
 mod linux;
+mod log;
 mod nested;
 mod published;
 pub mod roles;

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use killcord_net::linux::boot_time;
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::refusal::Refusal;
 use killcord_proto::base::time::BootTime;
 use killcord_proto::worker::Worker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::blanks::Blanks;
 use crate::linux;
 use crate::nested::OuterSocket;
 use crate::published::Published;
@@ -19,11 +21,14 @@ use crate::runtime::{self, Background};
 use crate::signal::Signal;
 
 /// How long dropping the last handle waits for the goodbye, in case the process is about to exit.
-const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
+pub(crate) const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
 
 pub(crate) struct Shared {
     published: Published,
+    pub mode: Mode,
     worker: Mutex<Worker>,
+    /// Locked only under `worker`.
+    pub blanks: Mutex<Blanks>,
     /// Why the last connection to each address failed.
     pub link_failures: Mutex<BTreeMap<usize, String>>,
     pub outer_socket: Arc<Mutex<OuterSocket>>,
@@ -37,8 +42,12 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn new(worker: Worker, background: Background) -> Self {
+        let published = Published::new(worker.generation(), linux::forks());
+        published.publish(worker.generation(), worker.permitted_until().map_or(0, BootTime::nanos));
         Self {
-            published: Published::new(worker.generation(), linux::forks()),
+            published,
+            mode: worker.spec().mode,
+            blanks: Mutex::default(),
             worker: Mutex::new(worker),
             link_failures: Mutex::default(),
             outer_socket: Arc::default(),
@@ -73,9 +82,13 @@ impl Shared {
     /// Every change is published before the lock is released, and so before any answer is sent.
     pub fn drive<T>(&self, act: impl FnOnce(&mut Worker) -> T) -> T {
         let mut worker = self.worker.lock();
-        let before = (worker.generation(), worker.lease_end());
+        let (before, had_view) =
+            ((worker.generation(), worker.permitted_until()), worker.has_view());
         let result = act(&mut worker);
-        let (generation, lease_end) = (worker.generation(), worker.lease_end());
+        if !had_view && worker.has_view() {
+            self.blanks.lock().fill_in(&worker);
+        }
+        let (generation, lease_end) = (worker.generation(), worker.permitted_until());
         if (generation, lease_end) != before {
             self.published.publish(generation, lease_end.map_or(0, BootTime::nanos));
             drop(worker);

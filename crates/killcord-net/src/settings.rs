@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use http::HeaderValue;
 use killcord_proto::base::grant::Grant;
 use killcord_proto::base::ids::Digest;
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::base::text::Plain;
 use killcord_proto::base::ticket;
@@ -22,6 +23,7 @@ pub const TOKEN_FILE: &str = "KILLCORD_TOKEN_FILE";
 pub const CA_FILE: &str = "KILLCORD_CA_FILE";
 pub const ADMIN_TOKEN: &str = "KILLCORD_ADMIN_TOKEN";
 pub const TICKET: &str = "KILLCORD_TICKET";
+pub const MODE: &str = "KILLCORD_MODE";
 /// Set by `killcord run` for its tree: the name of the socket on which it meets guards.
 pub const SUPERVISOR: &str = "KILLCORD_SUPERVISOR";
 
@@ -54,6 +56,11 @@ pub fn here() -> PathBuf {
 /// Links are left in the path, since a mounted secret is replaced by changing one.
 pub fn file_named_by(name: &str, here: &Path) -> Result<Option<PathBuf>, SettingError> {
     Ok(variable(name)?.map(|path| here.join(path.trim())))
+}
+
+pub fn mode() -> Result<Mode, SettingError> {
+    let mode = variable(MODE)?.map_or(Ok(Mode::default()), |typed| typed.parse());
+    mode.map_err(|why| SettingError(format!("{MODE}: {why}")))
 }
 
 pub fn inherited_ticket() -> Result<Option<Grant>, SettingError> {

@@ -143,7 +143,7 @@ pub struct Mark {
 #[pymethods]
 impl Mark {
     fn is_stored(&self) -> bool {
-        self.guard.lock().as_ref().is_some_and(|guard| guard.has_been_served(self.renewal))
+        self.guard.lock().as_ref().is_some_and(|guard| guard.may_hand_over(self.renewal))
     }
 
     fn release(&self) {

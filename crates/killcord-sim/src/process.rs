@@ -5,6 +5,7 @@ use std::time::Duration;
 use killcord_proto::base::format::Understands;
 use killcord_proto::base::grant::Grant;
 use killcord_proto::base::ids::{Digest, WorkerId};
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::spec::Spec;
 use killcord_proto::base::time::BootTime;
 use killcord_proto::tree::control::TreeControl;
@@ -132,6 +133,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn mode(&self) -> Mode {
+        self.machine.spec().mode
+    }
+
     pub fn can_run(&self) -> bool {
         self.alive && !self.frozen
     }

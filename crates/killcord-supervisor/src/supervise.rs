@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
-use killcord::{Action, Builder, Grant, Refusal};
+use killcord::{Action, Builder, Grant, Mode, Refusal};
 use killcord_guard::roles::{NestedGuardListener, Tree, TreeGuard, TreeOptions};
 use killcord_net::settings::{self, Secret};
 
@@ -29,6 +29,7 @@ const FIRST_LEASE_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Options {
     /// The worker's scopes and name.
     pub worker: Builder,
+    pub mode: Mode,
     /// Not empty.
     pub command: Vec<OsString>,
     pub lease: Duration,
@@ -134,6 +135,11 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
         keeper
             .env(settings::TOKEN, tree_secret.expose())
             .env(settings::SUPERVISOR, &nested_guards.name);
+        // A guard in the tree that enforced more, or less, would surprise.
+        match options.mode {
+            Mode::Enforce => keeper.env_remove(settings::MODE),
+            mode => keeper.env(settings::MODE, mode.as_str()),
+        };
         // A guard in the tree may start in another directory.
         if let Ok(Some(file)) = settings::file_named_by(settings::CA_FILE, &settings::here()) {
             keeper.env(settings::CA_FILE, file);
@@ -159,8 +165,14 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
         tree_secret_hash: tree_secret.hash(),
         has_external_work: cleanup.is_some(),
         waits_for_ever: options.wait,
+        // An enforcing supervisor says more exactly when its tree is frozen and thawed.
+        log: if options.mode == Mode::Enforce {
+            Arc::new(|_| {})
+        } else {
+            Arc::new(|line| notices::say(line))
+        },
     };
-    let worker = options.worker.lease(lease).timeout(FIRST_LEASE_TIMEOUT);
+    let worker = options.worker.mode(options.mode).lease(lease).timeout(FIRST_LEASE_TIMEOUT);
     let mut job = Job {
         descendants,
         keeper: &mut keeper,
@@ -221,7 +233,7 @@ impl Job<'_> {
             }
             Err(ending) => (ending, None),
         };
-        if !guard.close().await {
+        if !guard.close().await && guard.mode().obeys() {
             notices::say(
                 "no controller heard the goodbye, so stops will name this worker until it is forgotten",
             );

@@ -24,9 +24,11 @@
 
 pub use killcord_guard::{Action, Builder, Error, Grant, Guard};
 pub use killcord_proto::base::ids::Epoch;
+pub use killcord_proto::base::mode::Mode;
 pub use killcord_proto::base::refusal::Refusal;
 pub use killcord_proto::base::scope::{Scope, ScopeError};
 pub use killcord_proto::base::ticket::TicketError;
+pub use killcord_proto::worker::Observed;
 
 /// Connects a worker with one scope, taking everything else from the environment.
 ///

@@ -13,11 +13,12 @@ use crate::verdict;
 
 pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
     match action {
-        Token::Create { name, role, scope } => {
+        Token::Create { name, role, scope, allow } => {
             let request = TokenRequest {
                 name,
                 role: role.to_string(),
                 scopes: scope.iter().map(ToString::to_string).collect(),
+                allow: allow.iter().map(ToString::to_string).collect(),
             };
             let created: TokenInfo = client.create_token(&request).await?;
             out.result(&created, || print_secret(&created));
@@ -42,9 +43,10 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
             let row = |token: &TokenInfo| {
                 let scopes =
                     if token.scopes.is_empty() { "all".into() } else { scope::list(&token.scopes) };
+                let allowed: String = token.allow.iter().map(|it| format!(" +{it}")).collect();
                 [
                     token.name.to_string(),
-                    token.role.to_string(),
+                    format!("{}{allowed}", token.role),
                     token.created_at.to_string(),
                     scopes,
                 ]
@@ -60,7 +62,7 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
             }
             out.result(&revoked, || {
                 let next = if revoked.verdict.is_none() {
-                    "; its workers are held within a lease"
+                    "; its workers are held within a lease, unless they observe, or fail open and are cut off"
                 } else {
                     ""
                 };

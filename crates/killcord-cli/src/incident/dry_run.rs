@@ -26,6 +26,18 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
             output::line(format_args!("and any work under that scope in {} more", watchers_total));
             list(&preview.watchers, *watchers_total);
         }
+        if preview.observers > 0 {
+            output::line(format_args!(
+                "but {} of them would only observe it, so it would stay `committed`",
+                preview.observers
+            ));
+        }
+        if preview.failing_open > 0 {
+            output::line(format_args!(
+                "{} of them would go on if cut off, being fail-open",
+                preview.failing_open
+            ));
+        }
         if *agents_total > 0 {
             output::line(format_args!(
                 "gateways would refuse {}: {}",
@@ -50,6 +62,7 @@ fn list(workers: &[Hit], total: usize) {
             format!("#{}", worker.serial),
             scope::list(&worker.scopes),
             verdict::presence(worker.presence).into(),
+            worker.mode.to_string(),
         ]
     }));
     if total > workers.len() {

@@ -154,7 +154,7 @@ pub async fn await_verdict(
             _ = write!(
                 io::stderr(),
                 "\r\x1b[K  {}; leases end within {left}s",
-                verdict::counts(&verdict.counts)
+                verdict::counts(&verdict)
             );
         }
         let left = until.saturating_duration_since(Instant::now());

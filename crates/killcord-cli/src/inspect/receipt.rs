@@ -36,7 +36,10 @@ fn print(Receipt { account, key, .. }: &Receipt) {
         ms.map_or("not reached".into(), |ms| format!("after {}", verdict::span(ms)))
     };
     let unconfirmed = verdict.unconfirmed.iter().map(|worker| {
-        ("unconfirmed", format!("{} (#{}, {})", worker.name, worker.serial, worker.state))
+        (
+            "unconfirmed",
+            format!("{} (#{}, {}, mode {})", worker.name, worker.serial, worker.state, worker.mode),
+        )
     });
     let forgotten = verdict.forgotten.iter().map(|name| ("forgotten", name.clone()));
     let stop = [

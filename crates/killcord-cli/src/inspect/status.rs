@@ -60,7 +60,7 @@ fn print(client: &Client, status: &Status) {
         output::line(format_args!("  placed {} {}", stop.at, stop.author));
     }
     output::line(format_args!("\n{}", count(status.workers_total, "worker")));
-    let header = ["#", "NAME", "STATE", "LEASE", "CONTAINMENT", "SCOPES"].map(String::from);
+    let header = ["#", "NAME", "STATE", "MODE", "LEASE", "CONTAINMENT", "SCOPES"].map(String::from);
     output::table(
         (!status.workers.is_empty())
             .then_some(header)
@@ -81,7 +81,7 @@ fn print(client: &Client, status: &Status) {
     }
 }
 
-fn row(worker: &WorkerStatus) -> [String; 6] {
+fn row(worker: &WorkerStatus) -> [String; 7] {
     let state = verdict::presence(worker.presence);
     let span = |ms| format_duration(Duration::from_millis(ms));
     let grace = if worker.grace_ms > 0 {
@@ -98,6 +98,7 @@ fn row(worker: &WorkerStatus) -> [String; 6] {
         worker.serial.to_string(),
         worker.name.clone(),
         format!("{state}{}", if worker.marked { ", marked" } else { "" }),
+        worker.mode.to_string(),
         format!("{}{grace}", span(worker.lease_ms)),
         worker.containment.clone().unwrap_or_else(|| "-".into()),
         format!("{}{watch}", scope::list(&worker.scopes)).trim_start().into(),

@@ -2,14 +2,17 @@
 
 use std::io::Read;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use killcord_client::Client;
 use killcord_gateway::{Gateway, Route, config};
 use killcord_guard::roles::GatewayGuard;
 use killcord_net::linux;
+use killcord_net::settings::Settings;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
 
 use crate::args;
 use crate::exit::{Exit, Outcome};
@@ -31,6 +34,7 @@ fn read(file: &Path) -> anyhow::Result<(Option<String>, Vec<Route>)> {
 }
 
 pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outcome {
+    let mode = args.mode.chosen()?;
     let (listen, routes) = match (&args.config, &args.upstream) {
         (Some(file), _) => read(file)?,
         (None, upstream) => {
@@ -45,7 +49,12 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
     let listen = args.listen.or(listen).unwrap_or_else(|| "127.0.0.1:7118".into());
     let Port { listener, tls, url } = listening::open(&listen, &args.tls)?;
 
-    let allowed = client.whoami().await?.token.scopes;
+    let known = match mode.obeys() {
+        true => Some(client.whoami().await?),
+        false => timeout(Duration::from_secs(1), client.whoami()).await.ok().and_then(Result::ok),
+    };
+    let (is_known, allowed) =
+        (known.is_some(), known.map(|it| it.token.scopes).unwrap_or_default());
     if let Some(beyond) = routes
         .iter()
         .flat_map(Route::scopes)
@@ -58,7 +67,7 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
     let name = args
         .name
         .unwrap_or_else(|| format!("gateway@{}:{}", linux::host_name(), std::process::id()));
-    let mut worker = GatewayGuard::builder().name(&name).lease(args.lease);
+    let mut worker = GatewayGuard::builder().name(&name).mode(mode).lease(args.lease);
     worker = args.scope.iter().fold(worker, |worker, scope| worker.scope(scope.as_str()));
     worker = if allowed.is_empty() {
         worker.watch_all()
@@ -71,7 +80,13 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
     killcord_controller::raise_file_limit();
     let (mut interrupted, mut terminated) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let guard = GatewayGuard::connect(worker).await?;
+    let guard = if is_known {
+        GatewayGuard::connect(worker).await?
+    } else {
+        let guard = GatewayGuard::start(worker)?;
+        tokio::spawn(watch_what_is_allowed(guard.clone(), Client::new(Settings::new(None, None)?)));
+        guard
+    };
     out.result(&json!({"url": url}), || _ = output::line(format_args!("listening on {url}")));
 
     let (signalled, mut signals) = tokio::sync::watch::channel(0);
@@ -83,14 +98,27 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
         }
     });
     let mut later = signals.clone();
-    let hurry =
-        async { tokio::time::timeout(args.drain, later.wait_for(|count| *count > 1)).await };
+    let hurry = async { timeout(args.drain, later.wait_for(|count| *count > 1)).await };
     let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?;
     let gateway = Gateway { guard, routes, tls: tls.map(|tls| tls.config()), threads };
-    if !gateway.serve(listener, async { _ = signals.changed().await }, hurry).await? {
+    if !gateway.serve(listener, async { _ = signals.changed().await }, hurry).await? && mode.obeys()
+    {
         output::warning(
             "no controller took the goodbye, or an MCP call is still not cancelled, so stops will name this gateway as lapsed",
         );
     }
     Ok(Exit::Done)
+}
+
+/// For an observer that started with no controller. A token with scopes may not watch everything.
+async fn watch_what_is_allowed(guard: GatewayGuard, client: Client) {
+    let allowed = loop {
+        match client.whoami().await {
+            Ok(known) => break known.token.scopes,
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    };
+    if !allowed.is_empty() {
+        guard.narrow_watch(allowed);
+    }
 }

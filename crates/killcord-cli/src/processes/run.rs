@@ -14,6 +14,7 @@ pub fn run(args: Run) -> Outcome {
         .fold(Guard::builder(first.as_str()), |worker, scope| worker.scope(scope.as_str()));
     let options = Options {
         worker: args.name.iter().fold(worker, |worker, name| worker.name(name)),
+        mode: args.mode.chosen()?,
         command: args.command,
         lease: args.lease,
         grace: args.grace.unwrap_or_default(),

@@ -10,8 +10,9 @@ use killcord_proto::base::ids::LedgerId;
 use killcord_proto::base::problem::Code;
 use killcord_proto::base::text::some_of;
 use killcord_proto::store::record::Author;
-use killcord_proto::store::recovery::{self, LOST_ROSTER, Succession};
+use killcord_proto::store::recovery::{self, FailOpen, LOST_ROSTER, Succession};
 use serde_json::json;
+use std::time::Duration;
 
 use crate::args::{self, Recover, Restore};
 use crate::exit::{Exit, Outcome};
@@ -39,7 +40,7 @@ pub async fn restore(args: Restore, out: Output) -> Outcome {
             "The store holds ledger {ledger} through epoch {epoch}, which will be replaced."
         ));
         let (from, to) = (present.identity.format, state.identity.format);
-        if from != to {
+        if from != to && !present.roster.entries().any(|it| it.fails_open()) {
             output::progress(format_args!(
                 "Its format will change from {from} to the backup's, {to}."
             ));
@@ -60,6 +61,7 @@ pub async fn restore(args: Restore, out: Output) -> Outcome {
         ledger: LedgerId(random()),
         also_known: Vec::new(),
         max_lease: args.max_lease.max_lease,
+        fail_open: FailOpen::given(args.word.never_fail_open),
         author: Author {
             by: "(restore)".into(),
             from: linux::user_and_host().into(),
@@ -83,7 +85,10 @@ pub async fn restore(args: Restore, out: Output) -> Outcome {
         ));
     });
     output::hint("start `killcord serve` on that store");
-    advise_after_starting_anew(stop);
+    advise_after_starting_anew(
+        stop,
+        state.verdict(stop).is_some_and(|it| !it.failing_open.is_empty()),
+    );
     Ok(Exit::Done)
 }
 
@@ -99,7 +104,12 @@ pub async fn recover(client: &Client, args: Recover, out: Output) -> Outcome {
     ask_to_start_anew(args.consent.yes)?;
     let reason = args::reason(args.consent.reason.as_ref())
         .or_else(|| Some("recovered from lost history".into()));
-    let request = RecoverRequest { ledger: status.ledger, force: args.force, reason };
+    let request = RecoverRequest {
+        ledger: status.ledger,
+        force: args.force,
+        never_fail_open: args.word.never_fail_open,
+        reason,
+    };
     let stop: Recorded = client.recover(&request).await?;
     out.result(&stop, || {
         _ = output::line(format_args!(
@@ -107,7 +117,8 @@ pub async fn recover(client: &Client, args: Recover, out: Output) -> Outcome {
             stop.epoch
         ))
     });
-    advise_after_starting_anew(stop.epoch);
+    let verdict = client.verdict(stop.epoch, Duration::ZERO).await;
+    advise_after_starting_anew(stop.epoch, verdict.map_or(true, |it| it.failing_open > 0));
     Ok(Exit::Done)
 }
 
@@ -121,11 +132,17 @@ fn ask_to_start_anew(yes: bool) -> anyhow::Result<()> {
     output::confirm("Go ahead?", yes)
 }
 
-fn advise_after_starting_anew(stop: Epoch) {
+fn advise_after_starting_anew(stop: Epoch, may_fail_open: bool) {
     output::hint("place again the stops, and revoke again the tokens, that the lost records held");
-    output::hint(format_args!(
-        "`killcord status --epoch {stop}` shows `fenced` once the longest lease has been waited out"
-    ));
+    if may_fail_open {
+        output::hint(format_args!(
+            "stop {stop} stays `committed`, since an old worker may be failing open; `killcord status` shows {LOST_ROSTER} as lapsed once the longest lease is over"
+        ));
+    } else {
+        output::hint(format_args!(
+            "`killcord status --epoch {stop}` shows `fenced` once the longest lease has been waited out, provided that no worker fails open"
+        ));
+    }
     output::hint(format_args!(
         "when you know that the old work has ended, `killcord forget {LOST_ROSTER}` makes it `stopped`"
     ));

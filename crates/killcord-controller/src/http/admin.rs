@@ -1,5 +1,6 @@
 //! The admin's routes: tokens, forgetting workers, backup and recovery.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use killcord_proto::base::ids::{Digest, LedgerId};
 use killcord_proto::base::problem::Code;
 use killcord_proto::base::scope;
 use killcord_proto::base::time::parse_duration;
-use killcord_proto::controller::{Command, Outcome};
+use killcord_proto::controller::{Command, NewToken, Outcome};
 use killcord_proto::store::tokens::token_name;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
@@ -53,12 +54,14 @@ pub(super) async fn create_token(
     Body(request): Body<TokenRequest>,
 ) -> Result<(StatusCode, Json<TokenInfo>), Failure> {
     let secret = new_secret();
-    let command = Command::CreateToken {
+    let allow: Result<BTreeSet<_>, _> = request.allow.iter().map(|typed| typed.parse()).collect();
+    let token = NewToken {
         name: token_name(&request.name).map_err(invalid)?,
         role: request.role.parse().map_err(invalid)?,
         scopes: scope::parse_list(&request.scopes).map_err(invalid)?,
-        secret_hash: Digest::of(&secret),
+        allow: allow.map_err(invalid)?.into_iter().collect(),
     };
+    let command = Command::CreateToken { token, secret_hash: Digest::of(&secret) };
     Ok((StatusCode::CREATED, reveal(&caller, command, secret).await?))
 }
 
@@ -124,6 +127,7 @@ pub(super) async fn recover(
         retire: request.ledger,
         successor: LedgerId(random()),
         force: request.force,
+        never_fail_open: request.never_fail_open,
     };
     Ok(Json(caller.record(command, request.reason).await?.into()))
 }

@@ -26,8 +26,21 @@ impl GatewayGuard {
         Ok(Self(options.connect().await?))
     }
 
-    pub fn has_lease(&self) -> bool {
-        self.shared().with(|worker| worker.has_lease(boot_time())) == Ok(true)
+    /// Whether it knows the agents' tokens, and is not held for want of a lease.
+    pub fn is_ready(&self) -> bool {
+        self.shared()
+            .with(|worker| worker.has_view() && worker.permitted_until() > Some(boot_time()))
+            == Ok(true)
+    }
+
+    /// Begins to join, and returns at once.
+    pub fn start(mut options: Builder) -> Result<Self, Error> {
+        options.role.gateway = true;
+        Ok(Self(options.start()?.0))
+    }
+
+    pub fn narrow_watch(&self, roots: Vec<Scope>) {
+        _ = self.shared().with(|worker| worker.narrow_watch(roots));
     }
 
     pub fn agent(&self, credential: Digest) -> Result<Arc<Agent>, Refusal> {

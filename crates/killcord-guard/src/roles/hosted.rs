@@ -9,6 +9,7 @@ use killcord_proto::base::scope::Scope;
 use killcord_proto::base::ticket;
 use killcord_proto::worker::Worker;
 
+use crate::log::Sink;
 use crate::runtime::block_on;
 use crate::{Builder, Error, Grant, Guard, linux};
 
@@ -28,16 +29,27 @@ impl HostedGuard {
         Ok(Self(options.start()?.0))
     }
 
+    /// Sends the guard's warnings to the host's own log.
+    pub fn logging_to(mut options: Builder, sink: Sink) -> Builder {
+        options.role.log = Some(sink);
+        options
+    }
+
+    /// Whether the grant still lacks its epochs, so that its ticket would outlive a stop and a resume.
+    pub fn is_blank(grant: &Grant) -> bool {
+        grant.inner().is_blank()
+    }
+
     /// Whether it still has to hear from a controller for the first time.
     pub fn is_joining(&self) -> bool {
-        self.shared().with(|worker| !worker.has_been_served(1) && !worker.is_leaving()) == Ok(true)
+        self.shared().with(|worker| !worker.has_view() && !worker.is_leaving()) == Ok(true)
     }
 
     /// The same authority under this guard, from another of the same worker, such as the one that
     /// a fork left behind. It is held until this guard has a view.
     pub fn adopt(&self, grant: &Grant) -> Result<Grant, Error> {
         Grant::make(&self.keep_open, |worker| {
-            if !worker.has_been_served(1) {
+            if !worker.has_view() && self.mode().obeys() {
                 return Err(Refusal::unconfirmed().into());
             }
             worker.redeem(grant.inner())
@@ -75,13 +87,13 @@ impl HostedGuard {
         linux::family_of("self").unwrap_or_default()
     }
 
-    /// The work may be handed over once the number returned [`HostedGuard::has_been_served`].
+    /// The work may be handed over once [`HostedGuard::may_hand_over`] says so of the number returned.
     pub fn begin_external_work(&self) -> Result<u64, Refusal> {
         self.shared().with(Worker::begin_external_work)
     }
 
-    pub fn has_been_served(&self, renewal: u64) -> bool {
-        self.shared().with(|worker| worker.has_been_served(renewal)) == Ok(true)
+    pub fn may_hand_over(&self, renewal: u64) -> bool {
+        self.shared().with(|worker| worker.may_hand_over(renewal)) == Ok(true)
     }
 
     pub fn end_external_work(&self) {

@@ -11,6 +11,7 @@ use killcord_proto::tree::switch::Order;
 use killcord_proto::worker::Worker;
 
 use crate::builder::RoleOptions;
+use crate::log::Sink;
 use crate::{Action, Builder, Error, Grant, Guard};
 
 pub struct TreeOptions {
@@ -20,6 +21,7 @@ pub struct TreeOptions {
     pub has_external_work: bool,
     /// Waits for the first lease however long it takes.
     pub waits_for_ever: bool,
+    pub log: Sink,
 }
 
 #[derive(Clone)]
@@ -33,6 +35,7 @@ impl TreeGuard {
             tree_secret_hash: Some(tree.tree_secret_hash),
             has_external_work: tree.has_external_work,
             waits_for_ever: tree.waits_for_ever,
+            log: Some(tree.log),
             ..RoleOptions::default()
         };
         Ok(Self(options.connect().await?))

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Near;
 use crate::base::ids::Serial;
+use crate::base::mode::Mode;
 use crate::base::restriction::RestrictionKind;
 use crate::base::scope::Scope;
 use crate::store::roster::Presence;
@@ -57,6 +58,11 @@ pub struct Preview {
     /// They would be asked, and would stop only their work under this scope.
     pub watchers: Vec<Hit>,
     pub watchers_total: usize,
+    /// How many of all those only observe, and how many fail open.
+    #[serde(default)]
+    pub observers: usize,
+    #[serde(default)]
+    pub failing_open: usize,
     /// The agents' tokens that gateways would refuse.
     pub agents: Vec<Arc<str>>,
     pub agents_total: usize,
@@ -70,4 +76,6 @@ pub struct Hit {
     pub name: String,
     pub scopes: Vec<Scope>,
     pub presence: Presence,
+    #[serde(default)]
+    pub mode: Mode,
 }

@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 pub use self::fleet::{Branch, Fleet, FleetQuery, Hit, Preview, PreviewQuery};
 pub use self::log::{Log, LogLine, LogQuery, LoggedEvent, Seal};
 use crate::base::format::Format;
+use crate::base::mode::Mode;
 use crate::base::problem::Problem;
-use crate::base::role::Role;
+use crate::base::role::{Allowance, Role};
 use crate::base::time::parse_duration;
 use crate::store::tokens::Token;
 use crate::store::verdict::VerdictKind;
@@ -120,6 +121,15 @@ pub struct Verdict {
     #[serde(default, skip_serializing_if = "is_default")]
     pub last_answer_ms: Option<f64>,
     pub counts: Counts,
+    /// How many of the `waiting` only observe. With any, the state stays `committed` for good.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub observers: usize,
+    /// How many of the `waiting` fail open, and so stay waiting until they answer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failing_open: usize,
+    /// While it is in force: the observers that it covers and that have joined since. They go on too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub observers_since: usize,
     /// The first of them, if there are very many; `counts` is always whole.
     pub unconfirmed: Vec<Unconfirmed>,
     pub forgotten: Vec<String>,
@@ -149,7 +159,7 @@ impl Verdict {
 
     /// Whether waiting longer is no use.
     pub fn is_settled(&self) -> bool {
-        self.counts.waiting + self.counts.draining == 0 || self.is_final()
+        self.counts.waiting + self.counts.draining == self.observers || self.is_final()
     }
 
     /// Whether it can never change again.
@@ -157,7 +167,7 @@ impl Verdict {
         match self.kind {
             VerdictKind::Pause if self.lifted => true,
             VerdictKind::Drill => self.counts.waiting == 0,
-            _ => self.state == VerdictState::Stopped,
+            _ => self.counts.stopped + self.observers == self.counts.total(),
         }
     }
 }
@@ -167,6 +177,8 @@ pub struct Unconfirmed {
     pub serial: Serial,
     pub name: String,
     pub state: WorkerState,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: Mode,
     /// How much longer its lease and grace may run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease_ends_ms: u64,
@@ -241,6 +253,11 @@ pub struct WorkerStatus {
     pub scopes: Vec<Scope>,
     pub watch: Vec<Scope>,
     pub presence: Presence,
+    #[serde(default)]
+    pub mode: Mode,
+    /// The `killcord run` whose tree it is in, while that is on the roster.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub supervisor: Option<Serial>,
     pub lease_ms: u64,
     pub grace_ms: u64,
     pub containment: Option<String>,
@@ -285,6 +302,9 @@ pub struct TokenRequest {
     pub role: String,
     #[serde(default)]
     pub scopes: Vec<String>,
+    /// Any of `observe`, `fail-open` and `forget`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -299,6 +319,8 @@ pub struct TokenInfo {
     pub name: Arc<str>,
     pub role: Role,
     pub scopes: Vec<Scope>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allow: Vec<Allowance>,
     pub created_at: WallTime,
     /// When the last of its earlier secrets ends, while one is still valid.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -310,9 +332,9 @@ pub struct TokenInfo {
 
 impl From<&Token> for TokenInfo {
     fn from(token: &Token) -> Self {
-        let Token { name, role, scopes, created_at, .. } = token.clone();
+        let Token { name, role, scopes, allow, created_at, .. } = token.clone();
         let overlap_until = token.old_secrets.iter().map(|old| old.until).max();
-        Self { name, role, scopes, created_at, overlap_until, token: None }
+        Self { name, role, scopes, allow, created_at, overlap_until, token: None }
     }
 }
 
@@ -349,6 +371,9 @@ pub struct RecoverRequest {
     /// Recovers although no controller has noticed lost history.
     #[serde(default)]
     pub force: bool,
+    /// The caller's word that no worker has ever failed open, so that time can fence the old roster.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub never_fail_open: bool,
     pub reason: Option<String>,
 }
 

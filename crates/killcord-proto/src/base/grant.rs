@@ -8,6 +8,8 @@ use crate::base::limits;
 use crate::base::refusal::{GrantError, Refusal};
 use crate::base::scope::Scope;
 
+const NO_LEDGER: LedgerId = LedgerId([0; 16]);
+
 /// Scopes, each with the epoch of the view in which it was taken.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Grant {
@@ -34,8 +36,25 @@ impl Grant {
         Ok(Self { ledger, scopes: oldest.into_iter().collect(), credential: None })
     }
 
+    /// For a worker that has yet to hear of any ledger. Its scopes get their epochs from the first
+    /// view that takes it up.
+    pub(crate) fn blank<'a>(
+        scopes: impl IntoIterator<Item = &'a Scope>,
+    ) -> Result<Self, GrantError> {
+        Self::new(NO_LEDGER, scopes.into_iter().map(|scope| (scope.clone(), Epoch(0))))
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.ledger == NO_LEDGER
+    }
+
     /// A grant that any stop on either of the two refuses.
     pub fn joined_with(&self, other: &Self) -> Result<Self, GrantError> {
+        if self.is_blank() != other.is_blank() {
+            let (blank, real) = if self.is_blank() { (self, other) } else { (other, self) };
+            let added = blank.scopes().map(|scope| (scope.clone(), real.newest_epoch()));
+            return Self::new(real.ledger, real.scopes.iter().cloned().chain(added));
+        }
         if self.ledger != other.ledger {
             return Err(Refusal::OtherLedger.into());
         }

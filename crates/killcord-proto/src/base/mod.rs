@@ -6,6 +6,7 @@ pub mod head;
 pub mod ids;
 pub(crate) mod index;
 pub mod limits;
+pub mod mode;
 pub mod problem;
 pub mod refusal;
 pub mod restriction;

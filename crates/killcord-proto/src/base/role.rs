@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::text;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
@@ -25,6 +27,7 @@ pub enum Permission {
     Resume,
     Drill,
     Work,
+    Forget,
     Administer,
 }
 
@@ -66,10 +69,52 @@ impl FromStr for Role {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = |role: &Self| role.as_str().eq_ignore_ascii_case(text.trim());
-        Self::ALL.into_iter().find(named).ok_or_else(|| {
-            format!("the role must be one of {}", Self::ALL.map(Self::as_str).join(", "))
-        })
+        text::one_of("role", text, &Self::ALL)
+    }
+}
+
+/// What a token may do beyond its role. An admin's may do all of it.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    schemars::JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Allowance {
+    Observe,
+    FailOpen,
+    Forget,
+}
+
+impl Allowance {
+    /// The one role that it can be added to.
+    pub(crate) fn role(self) -> Role {
+        match self {
+            Self::Observe | Self::FailOpen => Role::Worker,
+            Self::Forget => Role::Operator,
+        }
+    }
+}
+
+impl fmt::Display for Allowance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["observe", "fail-open", "forget"][*self as usize])
+    }
+}
+
+impl FromStr for Allowance {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text::one_of("allowance", text, &[Self::Observe, Self::FailOpen, Self::Forget])
     }
 }
 
@@ -82,6 +127,7 @@ impl Permission {
             Self::Resume => "resume",
             Self::Drill => "drill",
             Self::Work => "join or take tickets",
+            Self::Forget => "forget",
             Self::Administer => "administer",
         }
     }

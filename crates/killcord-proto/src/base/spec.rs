@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::Digest;
+use crate::base::mode::Mode;
 use crate::base::scope::Scope;
 use crate::base::time::format_duration;
 use crate::base::{is_default, limits, text};
@@ -33,6 +34,8 @@ pub struct Spec {
     /// It acts for agents, and so is told of their tokens. It needs no scope of its own.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gateway: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: Mode,
 }
 
 impl Spec {

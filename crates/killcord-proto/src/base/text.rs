@@ -26,6 +26,17 @@ pub fn name(what: &str, text: &str) -> Result<String, String> {
     }
 }
 
+/// Reads one of a few words, in any letter case, and with `_` for `-`. `what` names it in the error.
+pub(crate) fn one_of<T: Copy + fmt::Display>(
+    what: &str,
+    typed: &str,
+    all: &[T],
+) -> Result<T, String> {
+    let word = typed.trim().to_ascii_lowercase().replace('_', "-");
+    let found = all.iter().find(|it| it.to_string() == word);
+    found.copied().ok_or_else(|| format!("the {what} must be one of {}", some_of(all.iter())))
+}
+
 /// The first few items, and how many more there are.
 pub fn some_of(items: impl ExactSizeIterator<Item = impl fmt::Display>) -> String {
     const SHOWN: usize = 10;

@@ -33,7 +33,7 @@ impl BootTime {
     }
 
     pub fn before(self, span: Duration) -> Self {
-        Self(self.0.saturating_sub(nanos(span)))
+        if self == Self::NEVER { self } else { Self(self.0.saturating_sub(nanos(span))) }
     }
 }
 

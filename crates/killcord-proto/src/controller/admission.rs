@@ -3,8 +3,10 @@
 use super::Config;
 use super::barriers::Fresh;
 use super::workers::{PendingGoodbye, PendingRenewal};
+use crate::base::format::Format;
 use crate::base::head::Head;
 use crate::base::limits;
+use crate::base::mode::Mode;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::Permission;
 use crate::base::spec::Spec;
@@ -109,6 +111,12 @@ fn may_renew(state: &State, config: &Config, caller: Caller, entry: &Entry) -> R
 fn may_join(state: &State, config: &Config, caller: Caller, join: &Join) -> Result<(), Problem> {
     caller.may_join(&join.spec)?;
     require_valid(&join.spec, config)?;
+    if join.spec.mode != Mode::Enforce {
+        let refused = |why| {
+            Code::Forbidden.because(format!("the mode `{}` is refused: {why}", join.spec.mode))
+        };
+        state.require_format(Format::MODES).map_err(refused)?;
+    }
     if let Some(hash) = join.spec.tree_secret_hash {
         let holder = state.roster.supervisor_with(hash);
         let is_shared = holder.is_some_and(|other| Some(other.id) != join.replaces);

@@ -21,14 +21,15 @@ impl Archiver {
 }
 
 /// The newest slice stays as it is, since pushes read it. A verdict that still waits for somebody is
-/// about to change, and does so within a lease.
+/// about to change, and does so within a lease, unless that worker fails open.
 fn has_a_slice_to_archive(state: &State, config: &Config) -> bool {
     let mut recent = state.ledger.recent();
     if recent.len() < 2 * config.slice {
         return false;
     }
     let last = recent.nth(config.slice - 1).expect("there are twice as many").record.epoch;
-    let sought = Sought { waiting: state.verdicts.listed().waiting.clone(), ..Sought::default() };
+    let waiting = &state.verdicts.listed().waiting - state.roster.failing_open();
+    let sought = Sought { waiting, ..Sought::default() };
     state.verdicts.listing(sought, last).next().is_none()
 }
 

@@ -36,7 +36,7 @@ pub(super) struct Draft<'a> {
     pub sealed: bool,
     /// False when it is the turn of the work that such a command kept out of the last write.
     pub may_seal: bool,
-    /// Those whom it counts as lapsed for the first time in some verdict.
+    /// Those whom some verdict has newly found silent for their whole lease.
     pub lapsed: Serials,
     departing: BTreeMap<Serial, Departure<'a>>,
     late_proofs: BTreeMap<Serial, LateProof>,
@@ -90,27 +90,46 @@ impl<'a> Draft<'a> {
     pub fn record_with_verdict(&mut self, scope: &Scope, event: Event, author: Author) -> Epoch {
         let concerned = self.state.roster.concerned_by(scope);
         let matched = self.state.matches(scope);
+        let is_drill = matches!(event, Event::Drill { .. });
         let epoch = self.record(event, author);
-        self.await_answers(epoch, concerned, matched);
-        epoch
-    }
-
-    /// Starts the verdict of a record in this draft. A worker that joins in this write or later is not
-    /// among the `concerned`: its first view holds the record.
-    pub fn await_answers(&mut self, epoch: Epoch, concerned: Serials, matched: bool) {
-        let (count, lost) = (concerned.len(), self.state.roster.lost());
-        let (waiting, lapsed) = (&concerned - lost, &concerned & lost);
-        self.verdicts.insert(
-            epoch,
-            StoredVerdict {
+        if is_drill {
+            // It promises nothing of work, so it asks the same of every mode.
+            let lapsed = &concerned & self.state.roster.lost();
+            let (count, waiting) = (concerned.len(), &concerned - &lapsed);
+            let verdict = StoredVerdict {
                 epoch,
                 concerned: count,
                 matched,
                 waiting,
                 lapsed,
                 ..StoredVerdict::default()
-            },
-        );
+            };
+            self.verdicts.insert(epoch, verdict);
+        } else {
+            self.await_answers(epoch, concerned, matched);
+        }
+
+        epoch
+    }
+
+    /// Starts the verdict of a record in this draft. A worker that joins in this write or later is not
+    /// among the `concerned`: its first view holds the record.
+    pub fn await_answers(&mut self, epoch: Epoch, concerned: Serials, matched: bool) {
+        let roster = &self.state.roster;
+        let observers = &concerned & roster.observers();
+        let obeying = &concerned - &observers;
+        let lapsed = &obeying & &roster.held_by_time();
+        let verdict = StoredVerdict {
+            epoch,
+            concerned: concerned.len(),
+            matched,
+            waiting: &obeying - &lapsed,
+            failing_open: &obeying & roster.failing_open(),
+            lapsed,
+            observers,
+            ..StoredVerdict::default()
+        };
+        self.verdicts.insert(epoch, verdict);
     }
 
     /// It never changes again, and keeps the names of those whose entries may go.

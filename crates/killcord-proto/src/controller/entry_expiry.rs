@@ -8,6 +8,7 @@ use super::draft::Draft;
 use super::timers::Timers;
 use crate::base::ids::{Serial, WorkerId};
 use crate::base::limits;
+use crate::base::mode::Mode;
 use crate::base::time::{BootTime, wait_out};
 use crate::store::record::{Author, Event};
 use crate::store::roster::{Entry, Presence};
@@ -76,7 +77,8 @@ impl EntryExpiry {
             Presence::Closed => {
                 self.entries.set(entry.serial, now + wait_out(entry.spec.authority()))
             }
-            Presence::Lost if entry.has_external_work => {}
+            // Later stops have to go on waiting for these.
+            Presence::Lost if entry.has_external_work || entry.fails_open() => {}
             Presence::Lost => self.entries.set(entry.serial, now + config.forget_after),
         }
     }
@@ -127,6 +129,15 @@ fn take_step(draft: &mut Draft, entry: &Entry) -> Step {
         _ if entry.kept_for_verdict && is_named_by_a_verdict => return Step::PutOff,
         _ if entry.kept_for_verdict => draft.remove_entry(entry.serial),
         Presence::Open => draft.put_entry(Entry { presence: Presence::Closed, ..entry.clone() }),
+        // No stop was ever proved of an observer, so nothing rests on its entry.
+        Presence::Closed if entry.spec.mode == Mode::Observe && is_named_by_a_verdict => {
+            draft.put_entry(Entry {
+                presence: Presence::Lost,
+                kept_for_verdict: true,
+                ..entry.clone()
+            });
+        }
+        Presence::Closed if entry.spec.mode == Mode::Observe => draft.remove_entry(entry.serial),
         Presence::Closed => draft.put_entry(Entry { presence: Presence::Lost, ..entry.clone() }),
         // It is silent for as long as its tree is frozen, and may be in mid-action. If it dies, its
         // supervisor says so.

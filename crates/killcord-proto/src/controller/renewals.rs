@@ -89,7 +89,8 @@ impl Controller {
     fn send_lease(&mut self, pending: &PendingRenewal, update: Update) {
         let Renewal { entry, number, head, .. } = *pending.renewal;
         let lineage = head.is_none().then(|| self.state.identity.lineage.clone().into());
-        let lease = ToWorker::Lease { entry, number, update, lineage };
+        let mode = self.state.roster.with_id(entry).map(|it| it.spec.mode).unwrap_or_default();
+        let lease = ToWorker::Lease { entry, number, update, lineage, mode };
         self.finish_request(pending.connection, Some(lease));
     }
 

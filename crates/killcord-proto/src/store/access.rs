@@ -1,7 +1,8 @@
 //! What a caller may do and see.
 
+use crate::base::mode::Mode;
 use crate::base::problem::{Code, Problem};
-use crate::base::role::{Permission, Role};
+use crate::base::role::{Allowance, Permission, Role};
 use crate::base::scope::{self, Scope};
 use crate::base::spec::Spec;
 use crate::store::roster::{Entry, Presence};
@@ -37,6 +38,8 @@ impl Caller<'_> {
         let what = permission.words();
         if self.supervisor.is_some() && !Role::Worker.may(permission) {
             Err(Code::Forbidden.because(format!("a command under `killcord run` may not {what}")))
+        } else if permission == Permission::Forget {
+            self.require_allowance(Allowance::Forget)
         } else if !role.may(permission) {
             let able = Role::ALL.into_iter().filter(|role| role.may(permission));
             let able = able.map(|role| format!("`{role}`")).collect::<Vec<_>>().join(" or ");
@@ -47,6 +50,34 @@ impl Caller<'_> {
         } else {
             Ok(())
         }
+    }
+
+    fn require_allowance(&self, allowance: Allowance) -> Result<(), Problem> {
+        if self.token.allows(allowance) {
+            return Ok(());
+        }
+        Err(Code::Forbidden.because(format!(
+            "the token `{}` does not allow `{allowance}`; that takes an admin's, or one from \
+         `killcord token create NAME --role {} --allow {allowance}`",
+            self.token.name,
+            allowance.role()
+        )))
+    }
+
+    fn require_mode(&self, mode: Mode) -> Result<(), Problem> {
+        let allowance = match mode {
+            Mode::Enforce => return Ok(()),
+            Mode::FailOpen => Allowance::FailOpen,
+            Mode::Observe => Allowance::Observe,
+            Mode::Off => return Err(Code::Invalid.because("a worker that is off does not join")),
+        };
+        // Otherwise a tree could keep every stop on itself from being proved.
+        if self.supervisor.is_some_and(|outer| outer.spec.mode != mode) {
+            return Err(Code::Forbidden.because(format!(
+                "a guard under `killcord run` can have the mode `{mode}` only if the `run` has"
+            )));
+        }
+        self.require_allowance(allowance)
     }
 
     pub fn require_on<'s>(
@@ -102,6 +133,7 @@ impl Caller<'_> {
 
     pub(crate) fn may_join(&self, spec: &Spec) -> Result<(), Problem> {
         self.require_on(Permission::Work, spec.interests())?;
+        self.require_mode(spec.mode)?;
         self.require_outer_scopes(|scope| spec.scopes.contains(scope))
     }
 

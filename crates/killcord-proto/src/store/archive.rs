@@ -41,6 +41,9 @@ pub struct Archive {
     /// Dead workers are lapsed in stop after stop, so each set of them is kept once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lapsed: Vec<(Serials, Epochs)>,
+    /// Its verdicts that have observers, and so will never be `stopped`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub observed: Epochs,
 }
 
 /// A record without its place in the chain, and the scope of each epoch that it lifts.
@@ -62,7 +65,7 @@ impl Archive {
         let (first, previous) = (start.epoch, start.previous);
         let (mut hashes, mut records, mut verdicts) = (Vec::new(), Vec::new(), Vec::new());
         let mut lapsed: Vec<(Serials, Epochs)> = Vec::new();
-        let mut lapsed_bytes = 0;
+        let (mut lapsed_bytes, mut observed) = (0, Epochs::default());
         for ((record, lifted, verdict), epoch) in contents.zip((first.0..).map(Epoch)) {
             if record.epoch != epoch || records.len() + verdicts.len() + lapsed_bytes > FULL_BYTES {
                 break;
@@ -80,12 +83,15 @@ impl Archive {
                     }
                 }
             }
+            if verdict.as_ref().is_some_and(|verdict| !verdict.observers.is_empty()) {
+                observed.insert(epoch);
+            }
             add_line(&mut verdicts, &verdict);
         }
         // Copies, since shrinking the compressor's buffers would leave holes in the heap.
         let [records, verdicts] = [records, verdicts]
             .map(|text| lz4_flex::block::compress_prepend_size(&text).as_slice().into());
-        Self { first, previous, hashes: hashes.into(), records, verdicts, lapsed }
+        Self { first, previous, hashes: hashes.into(), records, verdicts, lapsed, observed }
     }
 
     fn hashes(&self) -> &[[u8; 32]] {

@@ -12,7 +12,7 @@ use crate::base::head::Tip;
 use crate::base::ids::{Digest, Epoch, LedgerId, TokenId};
 use crate::base::is_default;
 use crate::base::restriction::{Restriction, RestrictionKind};
-use crate::base::role::Role;
+use crate::base::role::{Allowance, Role};
 use crate::base::scope::{self, Scope};
 use crate::base::text::{self, Plain};
 use crate::base::time::{WallTime, format_duration};
@@ -40,6 +40,8 @@ pub enum Event {
         name: String,
         role: Role,
         scopes: Vec<Scope>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        allow: Vec<Allowance>,
     },
     TokenRotated {
         name: String,
@@ -82,6 +84,7 @@ impl Event {
     /// The oldest format in which a ledger may hold this.
     pub fn format(&self) -> Format {
         match self {
+            Self::TokenCreated { allow, .. } if !allow.is_empty() => Format::MODES,
             Self::Stop { .. }
             | Self::Pause { .. }
             | Self::Resume { .. }
@@ -104,11 +107,14 @@ impl fmt::Display for Event {
             Self::Stop { scope, .. } => format!("stop {scope}"),
             Self::Pause { scope, .. } => format!("pause {scope}"),
             Self::Resume { lifts } => format!("resume, lifting {}", text::some_of(lifts.iter())),
-            Self::TokenCreated { name, role, scopes } if scopes.is_empty() => {
-                format!("create token {name} ({role})")
-            }
-            Self::TokenCreated { name, role, scopes } => {
-                format!("create token {name} ({role} on {})", scope::list(scopes))
+            Self::TokenCreated { name, role, scopes, allow } => {
+                let on = if scopes.is_empty() {
+                    String::new()
+                } else {
+                    format!(" on {}", scope::list(scopes))
+                };
+                let allowed: String = allow.iter().map(|it| format!(", allowing {it}")).collect();
+                format!("create token {name} ({role}{on}{allowed})")
             }
             Self::Drill { scope } => format!("drill {scope}"),
             Self::OldSecretEnded { name, .. } => format!("end an old secret of token {name}"),

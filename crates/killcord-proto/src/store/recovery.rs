@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::base::format::Format;
 use crate::base::head::{Lineage, SecretKey};
 use crate::base::ids::{Digest, Epoch, LedgerId, Revision, TokenId, WorkerId};
+use crate::base::mode::Mode;
 use crate::base::role::Role;
 use crate::base::scope::Scope;
 use crate::base::spec::Spec;
@@ -40,7 +41,8 @@ pub fn genesis(
     at: WallTime,
 ) -> Snapshot {
     let (epoch, role) = (Epoch(1), Role::Admin);
-    let event = Event::TokenCreated { name: FIRST_ADMIN.into(), role, scopes: vec![] };
+    let event =
+        Event::TokenCreated { name: FIRST_ADMIN.into(), role, scopes: vec![], allow: vec![] };
     let record = Record::new(epoch, Digest::ZERO, at, event, Author::controller("a new ledger"));
     let token = Token::new(epoch, FIRST_ADMIN, role, vec![], admin_secret_hash, at);
     let rows = vec![
@@ -69,7 +71,7 @@ pub fn replace_admin(
             let name =
                 first.map_or(FIRST_ADMIN.into(), |_| format!("{FIRST_ADMIN}-{secret_hash:?}"));
             let token = Token::new(tip.epoch.next(), &name, Role::Admin, vec![], secret_hash, at);
-            (token, Event::TokenCreated { name, role: Role::Admin, scopes: vec![] })
+            (token, Event::TokenCreated { name, role: Role::Admin, scopes: vec![], allow: vec![] })
         }
     };
     let record = Record::new(tip.epoch.next(), tip.hash, at, event, author);
@@ -79,6 +81,36 @@ pub fn replace_admin(
     )
 }
 
+/// What is known of workers that failed open under a ledger whose history was lost. Any admin's
+/// token allows that mode, so the records that are left can never rule it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailOpen {
+    /// On an admin's word.
+    NeverUsed,
+    Unknown,
+    /// A roster that is left has such a worker, whatever anybody says.
+    Seen,
+}
+
+impl FailOpen {
+    pub fn given(never_used: bool) -> Self {
+        if never_used { Self::NeverUsed } else { Self::Unknown }
+    }
+
+    fn after_reading(self, state: &State) -> Self {
+        if state.roster.failing_open().is_empty() { self } else { Self::Seen }
+    }
+
+    /// A ledger of the first format has no modes, and has to stay as an older release can read it.
+    fn mode_of_lost_roster(self, format: Format) -> Mode {
+        match self {
+            Self::Seen => Mode::FailOpen,
+            Self::Unknown if format >= Format::MODES => Mode::FailOpen,
+            Self::Unknown | Self::NeverUsed => Mode::Enforce,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Succession {
     /// Random.
@@ -86,6 +118,7 @@ pub struct Succession {
     /// The last epochs of any other copies that the caller knows. Their ledgers retire too.
     pub also_known: Vec<(LedgerId, Epoch)>,
     pub max_lease: Duration,
+    pub fail_open: FailOpen,
     pub author: Author,
     pub at: WallTime,
 }
@@ -98,6 +131,7 @@ impl Succession {
             return;
         }
         self.max_lease = self.max_lease.max(Duration::from_millis(present.counters.max_lease_ms));
+        self.fail_open = self.fail_open.after_reading(present);
         let epoch = present.ledger.tip().epoch;
         self.also_known.push((present.ledger_id(), epoch));
         self.also_known
@@ -131,7 +165,7 @@ pub fn restore(
 
 /// The changes that retire `state`'s ledger, and the epoch of the stop on everything among them.
 pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Epoch) {
-    let Succession { ledger, mut also_known, max_lease, author, at } = succession;
+    let Succession { ledger, mut also_known, max_lease, fail_open, author, at } = succession;
     let (old, tip) = (&state.identity, state.ledger.tip());
     also_known.push((state.ledger_id(), tip.epoch));
     also_known.extend(state.halt.iter().map(|head| (head.ledger, head.epoch)));
@@ -154,12 +188,15 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
         last_serial: state.counters.last_serial.next(),
         max_lease_ms: state.counters.max_lease_ms.max(millis(max_lease)),
     };
-    let stand_in = lost_roster(&old.secret_key, ledger, counters, at);
+    let mode = fail_open.after_reading(state).mode_of_lost_roster(old.format);
+    let format = if mode == Mode::Enforce { old.format } else { old.format.max(Format::MODES) };
+    let stand_in = lost_roster(&old.secret_key, ledger, counters, mode, at);
     let verdict = StoredVerdict {
         epoch: stop.epoch,
         concerned: 1,
         matched: true,
         waiting: [stand_in.serial].into_iter().collect(),
+        failing_open: stand_in.fails_open().then_some(stand_in.serial).into_iter().collect(),
         ..StoredVerdict::default()
     };
 
@@ -173,7 +210,7 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
     }));
     let epoch = stop.epoch;
     let rows = [
-        identity(old.format, old.secret_key.clone(), ledger, retired),
+        identity(format, old.secret_key.clone(), ledger, retired),
         Row::Counters(counters),
         Row::Record(recover.into()),
         Row::Record(stop.into()),
@@ -186,12 +223,19 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
 
 /// Nobody knows who held leases under the lost records, so one entry stands for them all. It
 /// watches everything, has the longest lease allowed, and is marked so that only `forget` ends it.
-fn lost_roster(key: &SecretKey, ledger: LedgerId, counters: Counters, at: WallTime) -> Entry {
+fn lost_roster(
+    key: &SecretKey,
+    ledger: LedgerId,
+    counters: Counters,
+    mode: Mode,
+    at: WallTime,
+) -> Entry {
     let unguessable = Digest::of([key.0.as_slice(), &ledger.0].concat());
     let spec = Spec {
         name: LOST_ROSTER.into(),
         watch: vec![Scope::root()],
         lease_ms: counters.max_lease_ms,
+        mode,
         ..Spec::default()
     };
     Entry {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Serial, TokenId, WorkerId};
 use crate::base::is_default;
+use crate::base::mode::Mode;
 use crate::base::scope::Scope;
 use crate::base::set::Serials;
 use crate::base::spec::Spec;
@@ -55,6 +56,15 @@ impl Entry {
         self.token == TokenId::NONE
     }
 
+    pub fn fails_open(&self) -> bool {
+        self.spec.mode == Mode::FailOpen
+    }
+
+    /// Whether it holds something that came with [`crate::base::format::Format::MODES`].
+    pub(super) fn needs_modes(&self) -> bool {
+        self.spec.mode != Mode::Enforce
+    }
+
     fn counts_against_token(&self) -> bool {
         self.presence != Presence::Lost && !self.kept_for_verdict
     }
@@ -67,6 +77,8 @@ pub struct Roster {
     by_id: HashMap<WorkerId, Arc<Entry>>,
     by_scope: ScopeIndex,
     lost: Serials,
+    failing_open: Serials,
+    observers: Serials,
     gateways: Serials,
     by_tree_secret: OrdMap<Digest, Serial>,
     /// Those that count against each token.
@@ -90,6 +102,11 @@ impl Roster {
         if entry.presence == Presence::Lost {
             self.lost.insert(serial);
         }
+        match entry.spec.mode {
+            Mode::FailOpen => _ = self.failing_open.insert(serial),
+            Mode::Observe => _ = self.observers.insert(serial),
+            Mode::Enforce | Mode::Off => {}
+        }
         if entry.spec.gateway || entry.stands_for_lost_roster() {
             self.gateways.insert(serial);
         }
@@ -110,6 +127,8 @@ impl Roster {
         let Some(entry) = self.entries.remove(&serial) else { return };
         self.by_id.remove(&entry.id);
         self.lost.remove(serial);
+        self.failing_open.remove(serial);
+        self.observers.remove(serial);
         self.gateways.remove(serial);
         self.by_scope.set(serial, &entry.spec, false);
         if let Some(hash) = entry.spec.tree_secret_hash
@@ -155,6 +174,19 @@ impl Roster {
 
     pub(crate) fn lost(&self) -> &Serials {
         &self.lost
+    }
+
+    /// Those who are lost, and so can start nothing.
+    pub(crate) fn held_by_time(&self) -> Serials {
+        &self.lost - &self.failing_open
+    }
+
+    pub(crate) fn failing_open(&self) -> &Serials {
+        &self.failing_open
+    }
+
+    pub(crate) fn observers(&self) -> &Serials {
+        &self.observers
     }
 
     /// With the entry that stands for a lost roster, which may have had some.

@@ -84,6 +84,9 @@ impl Row {
         match self {
             Self::Record(record) => record.event.format(),
             Self::Archive(_) | Self::LateProof(_) => Format::COMPACT,
+            Self::Token(token) if !token.allow.is_empty() => Format::MODES,
+            Self::Entry(entry) if entry.needs_modes() => Format::MODES,
+            Self::Verdict(verdict) if verdict.needs_modes() => Format::MODES,
             Self::Identity(_)
             | Self::Counters(_)
             | Self::Halt(_)

@@ -205,6 +205,13 @@ impl State {
         for (workers, epochs) in self.ledger.archives().flat_map(|archive| &archive.lapsed) {
             all |= &self.verdicts.unproved(workers, epochs);
         }
+        all |= &self
+            .verdicts
+            .rows()
+            .filter(|row| !row.observers.is_empty())
+            .map(|row| row.epoch)
+            .collect();
+        self.ledger.archives().for_each(|archive| all |= &archive.observed);
         &all & &self.ledger.stops_in_force()
     }
 

@@ -7,7 +7,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Epoch, TokenId};
-use crate::base::role::Role;
+use crate::base::role::{Allowance, Role};
 use crate::base::scope::Scope;
 use crate::base::text;
 use crate::base::time::WallTime;
@@ -38,6 +38,8 @@ pub struct Token {
     /// Secrets from before a rotation that are still valid.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub old_secrets: Vec<OldSecret>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<Allowance>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -65,6 +67,7 @@ impl Token {
             created_at,
             revoked: false,
             old_secrets: Vec::new(),
+            allow: Vec::new(),
         }
     }
 
@@ -83,6 +86,10 @@ impl Token {
 
     pub(crate) fn hashes(&self) -> impl Iterator<Item = Digest> {
         self.old_secrets.iter().map(|old| old.hash).chain([self.secret_hash])
+    }
+
+    pub(crate) fn allows(&self, allowance: Allowance) -> bool {
+        self.role == Role::Admin || self.allow.contains(&allowance)
     }
 
     pub fn reaches(&self, scope: &Scope) -> bool {

@@ -77,7 +77,7 @@ impl fmt::Display for VerdictState {
     }
 }
 
-/// A worker that a stop concerns and that is in none of the three sets has stopped.
+/// A worker that a stop concerns and that is in none of the sets has stopped.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct StoredVerdict {
@@ -90,6 +90,12 @@ pub struct StoredVerdict {
     pub lapsed: Serials,
     #[serde(skip_serializing_if = "is_default")]
     pub draining: Serials,
+    /// Those among the waiting of whom time proves nothing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failing_open: Serials,
+    /// They go on whatever they answer, so they are in none of the sets above, and this never changes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub observers: Serials,
     #[serde(skip_serializing_if = "is_default")]
     pub fenced_us: Option<u64>,
     #[serde(skip_serializing_if = "is_default")]
@@ -112,6 +118,22 @@ pub struct StoredVerdict {
 }
 
 impl StoredVerdict {
+    /// Rule 5: nothing is proved of a stop that an observer was there to ignore.
+    pub fn reported_state(&self) -> VerdictState {
+        if self.observers.is_empty() { self.state() } else { VerdictState::Committed }
+    }
+
+    /// Whether it holds something that came with [`crate::base::format::Format::MODES`].
+    pub(super) fn needs_modes(&self) -> bool {
+        !self.failing_open.is_empty() || !self.observers.is_empty()
+    }
+
+    /// Those whose lease's end would prove something.
+    pub(crate) fn waiting_on_leases(&self) -> Serials {
+        &self.waiting - &self.failing_open
+    }
+
+    /// What is proved of the workers that obey.
     pub fn state(&self) -> VerdictState {
         if !self.waiting.is_empty() {
             VerdictState::Committed
@@ -163,7 +185,8 @@ impl StoredVerdict {
         if self.ended || raised.is_empty() {
             return Serials::default();
         }
-        for set in [&mut self.waiting, &mut self.lapsed, &mut self.draining] {
+        for set in [&mut self.waiting, &mut self.failing_open, &mut self.lapsed, &mut self.draining]
+        {
             *set -= &raised;
         }
         match to {

@@ -58,7 +58,10 @@ impl TreeControl {
         let grant = worker.grant_of(self.action);
         let allows_grace = || worker.view().is_ok_and(|view| !view.skips_grace(grant));
         match worker.check(grant, now) {
-            Ok(_) if self.suspended || !worker.has_been_served(self.thaw_after) => Order::Freeze,
+            Ok(_) if self.suspended => Order::Freeze,
+            Ok(until) if until != BootTime::NEVER && !worker.has_been_served(self.thaw_after) => {
+                Order::Freeze
+            }
             Ok(until) => Order::Run { until },
             Err(refusal) if refusal.is_held() => Order::Freeze,
             Err(Refusal::Stopped { .. }) if allows_grace() => Order::End,

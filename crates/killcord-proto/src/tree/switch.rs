@@ -33,6 +33,7 @@ impl Quota {
 /// What the supervisor wants for the tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Order {
+    /// A tree that fails open or is only observed runs until `NEVER`.
     Run {
         until: BootTime,
     },
@@ -152,7 +153,9 @@ impl Switch {
     /// When to conclude that the tree is using up the keeper's share of a quota, and to slow it by
     /// other means. A keeper that is merely throttled is late by one period at most.
     pub fn brake_at(&self) -> Option<BootTime> {
-        let quota = self.quota.filter(|_| self.goal == Goal::Running)?;
+        let quota = self
+            .quota
+            .filter(|_| self.goal == Goal::Running && self.deadline != BootTime::NEVER)?;
         Some(self.rehearse_at.min(self.wake_at()) + quota.period * 3 / 2)
     }
 
@@ -177,7 +180,8 @@ impl Switch {
     /// When the kernel must end the tree if nothing else has. Arm this before any thaw.
     pub fn kill_at(&self) -> Option<BootTime> {
         // Slightly early, since a kill takes time too.
-        (!self.seen_frozen).then(|| self.deadline.before(self.margin / 10))
+        let is_armed = !self.seen_frozen && self.deadline != BootTime::NEVER;
+        is_armed.then(|| self.deadline.before(self.margin / 10))
     }
 }
 

@@ -112,7 +112,11 @@ impl View {
     /// Rule 1: all of the check but the lease. A stop outranks a pause, since waiting would be in vain.
     pub fn check(&self, grant: &Grant) -> Result<(), Refusal> {
         if grant.ledger() != self.ledger {
-            return Err(Refusal::OtherLedger);
+            return Err(if grant.is_blank() {
+                Refusal::unconfirmed()
+            } else {
+                Refusal::OtherLedger
+            });
         }
         // Before the stops: a resume that this view has yet to hear of may have lifted one.
         if let Some(&(_, ticket)) =
@@ -151,6 +155,10 @@ impl View {
         };
         let mut scopes: Vec<_> = added.iter().map(|scope| (scope.clone(), self.epoch)).collect();
         for parent in parents {
+            if parent.is_blank() {
+                scopes.extend(parent.scopes().map(|scope| (scope.clone(), self.epoch)));
+                continue;
+            }
             unless_ended(parent)?;
             scopes.extend_from_slice(parent.stamped_scopes());
         }
@@ -167,6 +175,9 @@ impl View {
         added: &[Scope],
         epoch: Epoch,
     ) -> Result<Grant, GrantError> {
+        if parent.is_some_and(Grant::is_blank) {
+            return self.grant(parent, added);
+        }
         if parent.is_some_and(|parent| parent.ledger() != self.ledger) {
             return Err(Refusal::OtherLedger.into());
         }

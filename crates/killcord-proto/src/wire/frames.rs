@@ -12,6 +12,7 @@ use super::{Agent, Answer, Join, Notice, Renewal, ToController, ToWorker, Update
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage};
 use crate::base::ids::{Digest, Epoch, TokenId, WorkerId};
+use crate::base::mode::Mode;
 use crate::base::problem::Problem;
 use crate::base::restriction::{Restriction, RestrictionKind};
 use crate::base::scope::Scope;
@@ -93,6 +94,8 @@ pub(super) struct ToWorkerFields {
     number: Option<u64>,
     update: Option<Update>,
     lineage: Option<Box<Lineage>>,
+    #[serde(default)]
+    mode: Mode,
     error: Option<Problem>,
 }
 
@@ -106,6 +109,7 @@ impl TryFrom<ToWorkerFields> for ToWorker {
                 number: required!(fields.number),
                 update: required!(fields.update),
                 lineage: fields.lineage,
+                mode: fields.mode,
             },
             ToWorkerType::Push => {
                 Self::Push { entry: required!(fields.entry), update: required!(fields.update) }
@@ -207,7 +211,7 @@ impl Encoder {
             ToWorker::Push { entry, ref update } => {
                 to_json(&WithEncodedUpdate::Push { entry, update: self.update(update) })
             }
-            ToWorker::Lease { entry, number, ref update, lineage: None } => {
+            ToWorker::Lease { entry, number, ref update, lineage: None, mode: Mode::Enforce } => {
                 to_json(&WithEncodedUpdate::Lease { entry, number, update: self.update(update) })
             }
             _ => to_json(message),
@@ -282,7 +286,13 @@ mod tests {
         for count in [4, 4, 0, 1, 4] {
             let (entry, records) = (WorkerId([count; 16]), records[..count.into()].to_vec());
             let update = Update { head, after: Epoch(4), through: Epoch(9), records };
-            let lease = ToWorker::Lease { entry, number: 7, update: update.clone(), lineage: None };
+            let lease = ToWorker::Lease {
+                entry,
+                number: 7,
+                update: update.clone(),
+                lineage: None,
+                mode: Mode::Enforce,
+            };
             for message in [lease, ToWorker::Push { entry, update }, ToWorker::Farewell { entry }] {
                 let frame = encoder.encode(&message);
                 assert_eq!(frame, serde_json::to_string(&message).unwrap());

@@ -11,6 +11,7 @@ pub use self::frames::Encoder;
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage, Tip};
 use crate::base::ids::{Digest, Epoch, TokenId, WorkerId};
+use crate::base::mode::Mode;
 use crate::base::problem::Problem;
 use crate::base::restriction::Restriction;
 use crate::base::scope::Scope;
@@ -139,6 +140,9 @@ pub enum ToWorker {
         /// Sent when the renewal echoed no head.
         #[serde(default, skip_serializing_if = "is_default")]
         lineage: Option<Box<Lineage>>,
+        /// As the roster has it. A controller that knows no modes leaves it out.
+        #[serde(default, skip_serializing_if = "is_default")]
+        mode: Mode,
     },
     Push {
         entry: WorkerId,

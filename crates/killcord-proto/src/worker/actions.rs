@@ -85,6 +85,10 @@ impl Actions {
         self.covered.contains(&id)
     }
 
+    pub fn count_covered_by(&self, epoch: Epoch) -> usize {
+        self.covered.iter().filter(|id| self.running[id.0].covered_by.contains_key(&epoch)).count()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.running.is_empty()
     }
@@ -104,7 +108,11 @@ impl Actions {
         for (slot, action) in &mut self.running {
             let above = action.grant.scopes().flat_map(Scope::covering);
             let covering = above.filter_map(|scope| by_scope.get(scope)).flatten().copied();
-            let all = if action.grant.ledger() == ledger { &[] } else { restrictions };
+            let all = if action.grant.ledger() == ledger || action.grant.is_blank() {
+                &[]
+            } else {
+                restrictions
+            };
             let voiding = all.iter().map(Arc::as_ref).filter(|it| it.kind == RestrictionKind::Stop);
             for restriction in covering.chain(voiding) {
                 action.covered_by.insert(restriction.epoch, restriction.kind);

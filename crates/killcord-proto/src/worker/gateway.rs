@@ -13,6 +13,7 @@ use crate::wire::Agent;
 
 impl Worker {
     pub fn agent(&self, credential: Digest, now: BootTime) -> Result<&Arc<Agent>, Refusal> {
+        // This holds in every mode: it decides who may use the real keys, and not what is stopped.
         match self.view()?.agent(credential) {
             Some(agent) => Ok(agent),
             None if self.has_lease(now) => Err(Refusal::UnknownAgent),
@@ -35,7 +36,7 @@ impl Worker {
         }
         let redeemed = ticket.map(|ticket| self.redeem(ticket)).transpose()?;
         let scopes = [&self.spec.scopes, &agent.scopes, added].concat();
-        let mut grant = self.view()?.grant(self.inherited.iter().chain(&redeemed), &scopes)?;
+        let mut grant = self.issue(self.inherited.iter().chain(&redeemed), &scopes)?;
         grant.credential = Some(credential.into());
         Ok(grant)
     }

@@ -5,7 +5,7 @@
 //!
 //! Every guard needs `lease`, `membership`, `ledger_copy` and `actions`, which each own their state.
 //! This file and `replies` hold the conversation with a controller, and `grants` and `work` are what
-//! the host calls. Only some roles use `external_work`, `nested` and `gateway`.
+//! the host calls. Only some roles use `external_work`, `nested`, `gateway`, `modes` and `observer`.
 
 mod actions;
 mod external_work;
@@ -16,7 +16,9 @@ mod ledger_copy;
 mod link;
 mod live_grants;
 mod membership;
+mod modes;
 mod nested;
+mod observer;
 mod replies;
 mod work;
 
@@ -33,6 +35,8 @@ use self::link::{Due, Link};
 use self::live_grants::LiveGrants;
 use self::membership::{Membership, Phase};
 use self::nested::NestedGuards;
+pub use self::observer::Observed;
+use self::observer::Observer;
 use crate::base::format::Understands;
 use crate::base::grant::Grant;
 use crate::base::ids::{Epoch, WorkerId};
@@ -49,6 +53,8 @@ pub enum Output {
     /// Drop the connection, or the attempt at one.
     HangUp,
     Send(ToController),
+    /// What an observer would have done.
+    Log(String),
 }
 
 #[derive(Clone, Debug)]
@@ -74,7 +80,8 @@ pub struct Worker {
     live_grants: LiveGrants,
     external_work: ExternalWork,
     nested: NestedGuards,
-
+    observer: Observer,
+    is_mode_confirmed: bool,
     link: Link,
     /// Why the last renewal was refused, until one is served.
     unavailable_reason: Option<Problem>,
@@ -102,6 +109,8 @@ impl Worker {
             live_grants: LiveGrants::default(),
             external_work: ExternalWork::new(has_external_work),
             nested: NestedGuards::default(),
+            observer: Observer::default(),
+            is_mode_confirmed: false,
             unavailable_reason: None,
             goodbyes_in_flight: BTreeSet::new(),
             answer_due: false,
@@ -163,6 +172,11 @@ impl Worker {
         self.lease.last_served() >= number
     }
 
+    /// Whether it has ever had a whole view.
+    pub fn has_view(&self) -> bool {
+        self.has_been_served(1)
+    }
+
     /// Gives up the lease for good. The goodbye follows when the last action has ended.
     pub fn leave(&mut self) {
         if !self.is_leaving() {
@@ -203,6 +217,9 @@ impl Worker {
     }
 
     pub fn on_disconnected(&mut self, now: BootTime) {
+        // The next controller may be an older one, so an observer waits for its word.
+        self.is_mode_confirmed &= self.spec.mode.obeys();
+
         self.outputs.retain(|output| !matches!(output, Output::Send(_)));
         self.link.down(now, self.lease.left(now));
     }

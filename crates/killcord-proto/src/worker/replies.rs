@@ -4,6 +4,7 @@ use super::Worker;
 use super::lease::Asked;
 use super::membership::Phase;
 use crate::base::head::Lineage;
+use crate::base::mode::Mode;
 use crate::base::problem::{Code, Problem};
 use crate::base::time::BootTime;
 use crate::wire::{Notice, ToWorker, Update};
@@ -12,9 +13,9 @@ impl Worker {
     pub fn on_message(&mut self, message: ToWorker, now: BootTime) {
         let own = self.entry();
         match message {
-            ToWorker::Lease { entry, number, update, lineage } if entry == own => {
+            ToWorker::Lease { entry, number, update, lineage, mode } if entry == own => {
                 if let Some(asked) = self.take_reply(number) {
-                    self.on_lease(asked, &update, lineage.as_deref(), now);
+                    self.on_lease(asked, &update, lineage.as_deref(), mode, now);
                 }
             }
             ToWorker::Push { entry, update } if entry == own => self.on_push(&update),
@@ -47,6 +48,7 @@ impl Worker {
         asked: Asked,
         update: &Update,
         lineage: Option<&Lineage>,
+        mode: Mode,
         now: BootTime,
     ) {
         if let Some(lineage) = lineage {
@@ -59,6 +61,10 @@ impl Worker {
             return self.on_refusal(asked, Code::OtherLedger.because(why), None, now);
         }
         self.membership.confirm_join();
+        if self.link.carried(asked.number) {
+            self.is_mode_confirmed = mode == self.spec.mode;
+        }
+
         let is_complete = self.apply(update);
         if !is_complete {
             let (have, all) = (self.ledger.epoch(), update.head.epoch);
@@ -112,6 +118,12 @@ impl Worker {
         if asked.number < self.lease.last_served() {
             return;
         }
+        // This is no outage: a controller is there, and the token is no longer good for failing open.
+        if self.spec.mode == Mode::FailOpen
+            && matches!(problem.code, Code::Unauthorized | Code::Forbidden)
+        {
+            self.is_mode_confirmed = false;
+        }
         // Otherwise the connection stays up: stops are still pushed on it, and answered.
         if problem.code.another_controller_may_serve() && self.link.carried(asked.number) {
             self.hang_up(now);
@@ -121,6 +133,7 @@ impl Worker {
 
     /// The roster no longer has this worker, so no stop would wait for its lease.
     fn rejoin(&mut self) {
+        self.is_mode_confirmed = false;
         self.lease.give_up();
         self.lease.forget_renewals();
         self.membership.start_new_entry();
@@ -155,6 +168,7 @@ impl Worker {
             }
         });
         self.actions.cover(&restrictions, update.head.ledger);
+        self.observe_covered(&restrictions);
         if !lifted.is_empty() {
             self.answer_due |= self.actions.lift(&lifted);
         }

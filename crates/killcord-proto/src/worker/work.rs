@@ -22,14 +22,17 @@ impl Worker {
         self.ledger.view().ok_or_else(Refusal::unconfirmed)
     }
 
-    /// The check, which is rules 1 and 2. Returns the end of the lease under which the grant passes.
+    /// The check, which is rules 1 and 2. Returns until when the grant passes, short of news.
     pub fn check(&self, grant: &Grant, now: BootTime) -> Result<BootTime, Refusal> {
         self.check_view(grant)?;
-        self.lease.check(now)
+        self.check_time(now)
     }
 
     /// All of the check but the lease. Its result changes only when `generation` does.
     pub fn check_view(&self, grant: &Grant) -> Result<(), Refusal> {
+        if !self.spec.mode.obeys() && !self.is_leaving() {
+            return Ok(());
+        }
         self.view()?.check(grant)
     }
 
@@ -47,7 +50,8 @@ impl Worker {
         if passed_at != self.generation() {
             self.check_view(grant)?;
         }
-        self.lease.check(now)?;
+        self.check_time(now)?;
+        self.observe_action(grant, now);
         Ok(self.actions.begin(grant.clone(), label))
     }
 
@@ -71,12 +75,17 @@ impl Worker {
         self.answer_due |= kind == ActionKind::Frozen && self.actions.is_covered(action);
     }
 
-    /// The work may be handed over once the number returned [`Worker::has_been_served`].
+    /// The work may be handed over once [`Worker::may_hand_over`] says so of the number returned.
     pub fn begin_external_work(&mut self) -> u64 {
         if !self.external_work.is_declared() {
             self.link.ask_now();
         }
         self.external_work.begin(self.lease.last_asked() + 1)
+    }
+
+    /// A worker that fails open waits too, or its death could be taken for the end of that work.
+    pub fn may_hand_over(&self, renewal: u64) -> bool {
+        self.has_been_served(renewal) || !self.spec.mode.obeys()
     }
 
     /// The work is done or cancelled. The next renewal says so.
@@ -90,7 +99,7 @@ impl Worker {
 
     /// Rule 5, at the worker: it claims only what its view and its running actions prove.
     pub(super) fn answer(&self) -> Option<Answer> {
-        let tip = self.ledger.head()?.tip();
+        let tip = self.ledger.head().filter(|_| self.may_answer())?.tip();
         let outstanding = self.actions.outstanding();
         // An answer may always claim less. It must, for a tree that has yet to obey, and for
         // draining epochs that do not fit.

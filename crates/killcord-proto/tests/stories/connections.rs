@@ -112,7 +112,7 @@ fn a_worker_takes_nothing_that_is_addressed_to_another_entry() {
 
     let (entry, error) = (WorkerId([7; 16]), Code::UnknownEntry.because("not you"));
     for message in [
-        ToWorker::Lease { entry, number, update, lineage: None },
+        ToWorker::Lease { entry, number, update, lineage: None, mode: Mode::Enforce },
         ToWorker::Push { entry, update: stop },
         ToWorker::Refused { entry, number, error, lineage: None },
     ] {

@@ -54,7 +54,14 @@ fn a_flood_of_commands_that_each_take_a_write_keeps_no_worker_from_joining() {
     fleet.hold_back(is_write);
     for name in (0..10).map(|number| number.to_string()) {
         let (role, secret_hash) = (killcord_proto::base::role::Role::Worker, Digest::of(&name));
-        fleet.send(0, "admin", Command::CreateToken { name, role, scopes: vec![], secret_hash });
+        fleet.send(
+            0,
+            "admin",
+            Command::CreateToken {
+                token: NewToken { name, role, scopes: vec![], allow: vec![] },
+                secret_hash,
+            },
+        );
     }
     fleet.join(Fleet::spec("a"));
     let written = writes(&mut fleet, Fleet::release);

@@ -10,6 +10,7 @@ mod gateways;
 mod late_proofs;
 mod long_views;
 mod lost_history;
+mod modes;
 mod notes;
 mod pauses;
 mod promptness;
@@ -28,11 +29,12 @@ mod prelude {
 
     pub use killcord_proto::base::format::Format;
     pub use killcord_proto::base::ids::{Digest, Epoch};
+    pub use killcord_proto::base::mode::Mode;
     pub use killcord_proto::base::problem::Code;
     pub use killcord_proto::base::refusal::{GrantError, Refusal};
     pub use killcord_proto::base::restriction::RestrictionKind;
     pub use killcord_proto::base::spec::Spec;
-    pub use killcord_proto::controller::{Command, Config, Outcome};
+    pub use killcord_proto::controller::{Command, Config, NewToken, Outcome};
     pub use killcord_proto::store::roster::Presence;
     pub use killcord_proto::store::rows::{Key, Row, Write};
     pub use killcord_proto::store::verdict::{VerdictState, WorkerState};

@@ -61,12 +61,14 @@ class Client:
     ) -> bool:
         """Whether it is proved, as of now, that no work under `scope` is running or can start.
 
-        That takes a stop that covers the scope, is in force, is `stopped`, and matched something.
+        That takes a stop that covers the scope, is in force, is `stopped`, and matched something,
+        and that no observer has joined there since.
         """
         stops = self._in_force(covering=_one_of(scope, all))
         return any(
             (stop["kind"], stop["state"]) == ("stop", "stopped")
             and (stop["matched"] or allow_unmatched)
+            and not stop.get("observers_since")
             for stop in stops
         )
 
@@ -130,9 +132,7 @@ class Client:
                 f"the {kind} is not known to be committed; repeat it with id={id!r}: {error}"
             ) from None
         until = began + (verdict["leases_end_ms"] / 1000 + _SLACK if timeout is None else timeout)
-        while (
-            not verdict["lifted"] and verdict["counts"]["waiting"] + verdict["counts"]["draining"]
-        ):
+        while (not verdict["lifted"] and _awaited(verdict)):
             if (left := until - time.monotonic()) <= 0:
                 break
             try:
@@ -144,12 +144,14 @@ class Client:
             # After a recovery the same epoch could name another record.
             if newer["id"] != verdict["id"]:
                 break
-            verdict = {**verdict, **newer}
+            verdict = {key: verdict[key] for key in verdict.keys() & {"warnings", "near"}} | newer
         title = f"{kind} {verdict['epoch']} on {verdict['scope']}"
         if verdict["lifted"]:
             _LOG.warning(
                 "%s has been lifted, so nothing is in force from it; use another id", title
             )
+        elif observers := verdict.get("observers"):
+            _LOG.warning("%s does not bind the %d workers that only observe", title, observers)
         elif not (verdict["matched"] or verdict["counts"]["waiting"]):
             _LOG.warning("%s matched nothing; check the scope", title)
         return verdict
@@ -176,6 +178,11 @@ class Client:
 
     def _post(self, route: str, body: Json) -> Json:
         return dict(json.loads(self._api.post(route, json.dumps(body), 0.0)))
+
+
+def _awaited(verdict: Json) -> int:
+    counts = verdict["counts"]
+    return int(counts["waiting"] + counts["draining"] - verdict.get("observers", 0))
 
 
 def _one_of(scope: str | None, all: bool) -> str:

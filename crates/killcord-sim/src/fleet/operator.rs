@@ -4,8 +4,8 @@ use killcord_proto::api::Verdict;
 use killcord_proto::base::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::base::problem::Problem;
 use killcord_proto::base::restriction::RestrictionKind;
-use killcord_proto::base::role::Role;
-use killcord_proto::controller::{Command, Outcome, Reader};
+use killcord_proto::base::role::{Allowance, Role};
+use killcord_proto::controller::{Command, NewToken, Outcome, Reader};
 use killcord_proto::store::roster::Entry;
 use killcord_proto::store::verdict::{VerdictState, WorkerState};
 
@@ -68,8 +68,20 @@ impl Fleet {
 
     #[track_caller]
     pub fn create_token(&mut self, name: &str, role: Role, scopes: &[&str]) -> Epoch {
-        let (scopes, secret_hash) = (scopes.iter().copied().map(scope).collect(), Digest::of(name));
-        self.record(Command::CreateToken { name: name.into(), role, scopes, secret_hash })
+        self.create_token_allowing(name, role, scopes, &[])
+    }
+
+    #[track_caller]
+    pub fn create_token_allowing(
+        &mut self,
+        name: &str,
+        role: Role,
+        scopes: &[&str],
+        allow: &[Allowance],
+    ) -> Epoch {
+        let scopes = scopes.iter().copied().map(scope).collect();
+        let token = NewToken { name: name.into(), role, scopes, allow: allow.into() };
+        self.record(Command::CreateToken { token, secret_hash: Digest::of(name) })
     }
 
     #[track_caller]
@@ -83,7 +95,8 @@ impl Fleet {
     pub fn recover(&mut self, force: bool) -> Result<Outcome, Problem> {
         let retire = self.world.store.identity().lineage.ledger;
         let successor = LedgerId(retire.0.map(|byte| byte.wrapping_add(1)));
-        self.command("admin", Command::Recover { retire, successor, force })
+        let never_fail_open = !self.world.has_had_fail_open();
+        self.command("admin", Command::Recover { retire, successor, force, never_fail_open })
     }
 
     #[track_caller]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use killcord_proto::base::format::Format;
 use killcord_proto::base::ids::{Digest, Epoch};
 use killcord_proto::base::role::Role;
 use killcord_proto::store::record::{Event, Record};
@@ -89,7 +90,22 @@ impl Oracle {
                 let is_stop = matches!(record.event, Event::Stop { .. });
                 let kind = if is_stop { Kind::Stop } else { Kind::Pause };
                 let placed = self.placing(kind, vec![scope.as_str().into()], commit.now);
-                self.place(epoch, Placed { id: Some(id.clone()), ..placed });
+                let is_concerned = |entry: &&Entry| {
+                    let mut interests = entry.spec.interests().map(|own| own.as_str());
+                    interests.any(|own| covers(own, scope.as_str()) || covers(scope.as_str(), own))
+                };
+                let observers = commit
+                    .store
+                    .entries()
+                    .filter(|it| !it.spec.mode.obeys() && !it.kept_for_verdict);
+                // A recovery takes every worker off the roster.
+                let is_recovery = commit.write.format().is_some();
+                let rostered = observers
+                    .filter(is_concerned)
+                    .filter(|_| !is_recovery)
+                    .filter_map(|it| self.owner(it.id))
+                    .collect();
+                self.place(epoch, Placed { id: Some(id.clone()), rostered, ..placed });
             }
             Event::Drill { scope } => {
                 let would_hear = |process: &Process| {
@@ -143,6 +159,7 @@ impl Oracle {
             at,
             exempt: forgotten.filter_map(|(index, how)| Some((index, how?))).collect(),
             must_hear: Vec::new(),
+            rostered: Vec::new(),
         }
     }
 
@@ -236,10 +253,12 @@ fn valid_secrets(token: &Token) -> BTreeSet<Digest> {
     all.filter(|_| !token.revoked).collect()
 }
 
-/// Only an upgrade changes the format.
+/// Only an upgrade changes the format, or a recovery that has to wait for workers which fail open.
 fn require_same_format(write: &Write, store: &Store) -> Judged {
+    let fails_open = write.verdicts().any(|verdict| !verdict.failing_open.is_empty());
     let upgraded_to = write.records().find_map(|record| match record.event {
         Event::Upgrade { format } => Some(format),
+        Event::Recover { .. } if fails_open => Some(Format::MODES),
         _ => None,
     });
     let (before, after) = (store.identity().format, write.format());

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use killcord_proto::base::ids::Epoch;
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::time::BootTime;
 use killcord_proto::wire::{Notice, Renewal, ToController, ToWorker, Update};
 
@@ -109,8 +110,9 @@ impl Oracle {
     }
 
     pub fn worker_received(&mut self, index: usize, message: &ToWorker) {
-        if let ToWorker::Lease { number, .. } = message {
+        if let ToWorker::Lease { number, mode, .. } = message {
             let conduct = &mut self.conduct[index];
+            conduct.was_told_its_mode |= *mode != Mode::Enforce;
             conduct.heard_for = conduct.heard_for.max(Some(conduct.asked[number].at));
         }
     }

@@ -77,6 +77,8 @@ pub struct Placed {
     exempt: BTreeMap<usize, Forgotten>,
     /// For a drill: the processes that held a lease, and would have had to hear of a stop.
     must_hear: Vec<usize>,
+    /// The observers that were on the roster, and that it concerned.
+    rostered: Vec<usize>,
 }
 
 impl Placed {
@@ -126,6 +128,9 @@ struct Conduct {
     /// The epoch through which it has shown that it knows the ledger.
     knows: Epoch,
     said_goodbye: bool,
+    obeys: bool,
+    /// A lease has reached it that names its mode.
+    was_told_its_mode: bool,
     forgotten: Option<Forgotten>,
     /// It was started under a ledger that has been retired, and has not joined the successor.
     is_of_lost_roster: bool,
@@ -177,8 +182,8 @@ impl Oracle {
     }
 
     /// A process cannot hold a lease from before its own start.
-    pub fn process_started(&mut self) {
-        self.conduct.push(Conduct { knows: self.last_epoch(), ..Conduct::default() });
+    pub fn process_started(&mut self, obeys: bool) {
+        self.conduct.push(Conduct { knows: self.last_epoch(), obeys, ..Conduct::default() });
     }
 
     pub fn owner(&self, id: WorkerId) -> Option<usize> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use killcord_proto::api::Verdict;
 use killcord_proto::base::ids::Epoch;
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::time::BootTime;
 use killcord_proto::store::verdict::VerdictState;
 
@@ -27,7 +28,7 @@ impl Oracle {
         for held in process.grants.iter().filter(|_| process.can_run()) {
             // While the generation is unchanged, the shipped check looks only at the lease.
             let is_unchanged = held.passed_at == machine.generation();
-            let quickly = machine.lease_end().filter(|end| is_unchanged && clock < *end);
+            let quickly = machine.permitted_until().filter(|end| is_unchanged && clock < *end);
             if let Some(until) = quickly.or_else(|| machine.check(&held.grant, clock).ok()) {
                 self.may_act(index, process, Actor::Guard, &held.origin, until)?;
             }
@@ -58,13 +59,19 @@ impl Oracle {
         let grace_ms = if actor == Actor::Tree { spec.grace_ms } else { 0 };
         let allowed = Duration::from_millis(spec.lease_ms + grace_ms);
         require!(!conduct.said_goodbye, "worker {index} can act after its goodbye");
+        if spec.mode == Mode::Observe {
+            return self.may_go_on(index, origin);
+        }
+        let fails_open = spec.mode == Mode::FailOpen && conduct.was_told_its_mode;
         require!(
-            conduct.heard_for.is_some_and(|asked| until <= asked + allowed),
+            fails_open || conduct.heard_for.is_some_and(|asked| until <= asked + allowed),
             "rule 2: worker {index} can act past its lease"
         );
         for (epoch, placed) in self.placed.iter().filter(|(_, placed)| placed.forbids(origin)) {
+            let is_taken_for_dead =
+                fails_open && placed.exempt.get(&index) == Some(&Forgotten::ByOperator);
             require!(
-                placed.reported == VerdictState::Committed,
+                placed.reported == VerdictState::Committed || is_taken_for_dead,
                 "rule 5: {epoch} is reported {}, but worker {index} can start work",
                 placed.reported
             );
@@ -73,8 +80,20 @@ impl Oracle {
                 "rule 1: worker {index} knows of {epoch} and can start work that it covers"
             );
             require!(
-                until <= process.clock.read(placed.at) + allowed,
+                fails_open || until <= process.clock.read(placed.at) + allowed,
                 "worker {index} can act more than a lease after {epoch}"
+            );
+        }
+        Ok(())
+    }
+
+    /// An observer goes on whatever is placed, so nothing is proved of what it was on the roster for.
+    fn may_go_on(&self, index: usize, origin: &Origin) -> Judged {
+        for (epoch, placed) in self.placed.iter().filter(|(_, placed)| placed.forbids(origin)) {
+            require!(
+                placed.reported == VerdictState::Committed || !placed.rostered.contains(&index),
+                "rule 5: {epoch} is reported {}, but observer {index} goes on",
+                placed.reported
             );
         }
         Ok(())
@@ -112,6 +131,9 @@ impl Oracle {
 
     fn require_stopped(&self, epoch: Epoch, index: usize, process: &Process) -> Judged {
         let (placed, conduct) = (&self.placed[&epoch], &self.conduct[index]);
+        if process.mode() == Mode::Observe && placed.kind != Kind::Drill {
+            return Ok(());
+        }
         let exempt = placed.exempt.get(&index).copied();
         let mut here = process.running_here(placed.kind != Kind::Pause);
         require!(
@@ -136,6 +158,7 @@ impl Oracle {
         let placed = self.placed.get(&epoch);
         let is_real =
             placed.is_some_and(|placed| origin.iter().any(|(scope, _)| placed.covers(scope)));
+        require!(self.conduct[index].obeys, "observer {index} was refused");
         require!(
             is_real || self.history != History::Whole,
             "worker {index} was refused for {epoch}, which does not cover its work"

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use killcord_proto::base::format::Understands;
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::spec::Spec;
@@ -47,6 +48,15 @@ impl Storm<'_> {
                 spec.watch =
                     self.pick(&[None, Some("tools"), Some("*")]).map(scope).into_iter().collect()
             }
+        }
+        if self.has_modes && understands == Understands::ALL {
+            spec.mode = self.pick(&[
+                Mode::Enforce,
+                Mode::Enforce,
+                Mode::FailOpen,
+                Mode::FailOpen,
+                Mode::Observe,
+            ]);
         }
         let secret = self.secret_of(WORKERS_TOKEN).filter(|_| self.random.bool()).unwrap_or(*ADMIN);
         let clock = self.clock();
@@ -140,6 +150,7 @@ impl Storm<'_> {
         let (running, grants) = (process.actions.len(), process.grants.len());
         let (is_gateway, is_nested) =
             (process.machine.spec().gateway, process.role != Role::Library);
+        let obeys = process.mode().obeys();
         let places: Vec<_> = process.actions.iter().map(|action| action.place).collect();
         let held = self.random.choice(&process.grants).cloned();
         self.reach_if(places.contains(&Place::Elsewhere), "work: handed elsewhere");
@@ -153,8 +164,8 @@ impl Storm<'_> {
                 let added = scope(self.pick(&TOOLS));
                 gained = self.world.derive(index, &parent, added)?;
             }
-            // An agent's secret does not travel in a ticket.
-            (5..7, Some(held)) if !is_gateway => self.queue.push((self.world.now, held)),
+            // An agent's secret does not travel in a ticket, and an observer takes grants under a stop.
+            (5..7, Some(held)) if !is_gateway && obeys => self.queue.push((self.world.now, held)),
             (7..9, _) => gained = self.redeem(index)?,
             (9..12, _) if running > 0 => {
                 self.note(|| format!("worker {index} ends an action"));

@@ -2,6 +2,7 @@
 
 use killcord_proto::store::proof::ProvedBy;
 use killcord_proto::store::record::Event as Recorded;
+use killcord_proto::store::roster::{Entry, Presence};
 use killcord_proto::store::rows::Row;
 use killcord_proto::store::verdict::VerdictState;
 use killcord_proto::wire::ToController;
@@ -60,6 +61,9 @@ pub const MUST_REACH: &[&str] = &[
     "row: late word of an operator",
     "verdict: committed",
     "verdict: fenced, with a worker lapsed",
+    "verdict: committed, with an observer",
+    "verdict: committed, with a lost worker that fails open",
+    "work: goes on without a lease",
     "verdict: fenced, with a worker draining",
     "verdict: stopped",
     "verdict: stopped, with a worker forgotten",
@@ -144,6 +148,16 @@ impl Storm<'_> {
     pub(super) fn note_verdicts(&mut self) {
         let mut seen = Vec::new();
         for verdict in self.world.store.verdicts() {
+            let is_lost = |it: &Entry| {
+                it.presence == Presence::Lost && verdict.failing_open.contains(it.serial)
+            };
+            if self.world.store.entries().any(is_lost) {
+                seen.push("verdict: committed, with a lost worker that fails open");
+            }
+            if !verdict.observers.is_empty() {
+                seen.push("verdict: committed, with an observer");
+            }
+
             seen.push(match verdict.state() {
                 VerdictState::Committed => "verdict: committed",
                 VerdictState::Fenced if verdict.draining.is_empty() => {

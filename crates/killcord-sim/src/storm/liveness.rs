@@ -36,6 +36,8 @@ impl Storm<'_> {
             process.tree.as_ref().map(|tree| (tree.switch.goal(), tree.switch.wake_at() <= now));
         let is_held = lapsed || tree == Some((Goal::Running, true));
         require!(self.weather == Weather::Storm || !is_held, "healthy worker {index} was held");
+        let goes_on = lapsed && process.machine.is_failing_open(now);
+        self.reach_if(goes_on, "work: goes on without a lease");
         self.reach_if(lapsed, "work: worker lapsed");
         self.reach_if(matches!(tree, Some((Goal::Terminating, _))), "work: tree given a grace");
         Ok(())
@@ -56,6 +58,11 @@ impl Storm<'_> {
             let (least, has_ended) = match placed.kind {
                 Kind::Pause if placed.lifted.is_some() => continue,
                 Kind::Drill => (VerdictState::Fenced, true),
+                _ if !verdict.observers.is_empty() => (VerdictState::Committed, false),
+                // Only an operator's word settles one that waits for a dead worker which failed open.
+                _ if least == VerdictState::Fenced && !verdict.failing_open.is_empty() => {
+                    (VerdictState::Committed, false)
+                }
                 _ => (least, false),
             };
             require!(

@@ -51,6 +51,7 @@ enum Weather {
     Storm,
 }
 
+#[expect(clippy::large_enum_variant, reason = "most steps are deliveries")]
 enum Step {
     Deliver(Event),
     Wake(Party),
@@ -69,6 +70,8 @@ struct Storm<'a> {
     /// The lease that most workers have. Everything else is timed by it.
     lease: Duration,
     steps: BTreeMap<(Duration, u64), Step>,
+    /// Whether some workers observe or fail open.
+    has_modes: bool,
     scheduled: u64,
     wakes: BTreeMap<Party, Duration>,
     faults: Faults,
@@ -99,8 +102,10 @@ pub fn run(seed: u64, history: Option<&mut Vec<String>>) -> Result<BTreeSet<&'st
         slice: [1, 2, 4, limits::NOTICES_PER_FRAME][random.usize(..4)],
         ..Config::default()
     };
+    let rows = LEDGERS[[0, 0, 0, 1, 1, 1, 1, 2][random.usize(..8)]].clone();
     let mut storm = Storm {
-        world: World::new(config, LEDGERS[[0, 0, 0, 1, 1, 1, 1, 2][random.usize(..8)]].clone()),
+        has_modes: rows.format() >= Format::MODES && random.bool(),
+        world: World::new(config, rows),
         faults: Faults::new(&mut random, weather),
         faults_end: lease * random.u32(4..10),
         random,

@@ -5,10 +5,10 @@ use std::time::Duration;
 use killcord_proto::base::format::Format;
 use killcord_proto::base::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::base::restriction::RestrictionKind;
-use killcord_proto::base::role::Role;
+use killcord_proto::base::role::{Allowance, Role};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
-use killcord_proto::controller::Command;
+use killcord_proto::controller::{Command, NewToken};
 use killcord_proto::store::firing::Firing;
 use killcord_proto::store::record::Event as Recorded;
 use killcord_proto::store::roster::{Entry, Presence};
@@ -120,10 +120,11 @@ impl Storm<'_> {
 
     fn create_token(&mut self, name: &str, role: Role, on: Option<&str>) {
         let (secret_hash, scopes) = (self.new_secret(name), on.map(scope).into_iter().collect());
-        self.send_command(
-            *ADMIN,
-            Command::CreateToken { name: name.into(), role, scopes, secret_hash },
-        );
+        let may_allow = role == Role::Worker && self.world.store.head.format >= Format::MODES;
+        let allow =
+            if may_allow { vec![Allowance::Observe, Allowance::FailOpen] } else { Vec::new() };
+        let token = NewToken { name: name.into(), role, scopes, allow };
+        self.send_command(*ADMIN, Command::CreateToken { token, secret_hash });
     }
 
     fn new_secret(&mut self, token: &str) -> Digest {
@@ -194,7 +195,11 @@ impl Storm<'_> {
         if self.world.oracle.history == History::Lost {
             let (retire, force) =
                 (self.world.store.identity().lineage.ledger, !self.world.store.is_halted());
-            self.send_command(*ADMIN, Command::Recover { retire, successor: SUCCESSOR, force });
+            let never_fail_open = !self.has_modes;
+            self.send_command(
+                *ADMIN,
+                Command::Recover { retire, successor: SUCCESSOR, force, never_fail_open },
+            );
             self.after(self.lease / 4, Step::Recover);
         }
     }

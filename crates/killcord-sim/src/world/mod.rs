@@ -9,6 +9,7 @@ mod work;
 
 use std::time::Duration;
 
+use killcord_proto::base::mode::Mode;
 use killcord_proto::base::problem::Problem;
 use killcord_proto::controller::{Command, Config, Outcome};
 use killcord_proto::store::rows::Snapshot;
@@ -67,6 +68,11 @@ impl World {
             }
             Party::Store | Party::Operator => None,
         }
+    }
+
+    /// What an honest admin says at a recovery.
+    pub fn has_had_fail_open(&self) -> bool {
+        self.processes.iter().any(|process| process.mode() == Mode::FailOpen)
     }
 
     pub fn wake(&mut self, party: Party) -> Judged {

@@ -26,6 +26,7 @@ impl World {
                     Some(tree.ok_or("only a running tree starts a guard")?.held.grant.clone());
                 secret = outer.machine.spec().tree_secret_hash.expect("it is a supervisor");
                 clock = outer.clock;
+                spec.mode = outer.mode();
             }
         }
         let seed = Digest::of(index.to_le_bytes()).0;
@@ -45,7 +46,7 @@ impl World {
             actions: Vec::new(),
             tree: None,
         });
-        self.oracle.process_started();
+        self.oracle.process_started(self.processes[index].mode().obeys());
         self.run_process(index)
     }
 
@@ -139,6 +140,7 @@ impl World {
                     self.sent.push(Event::WorkerHungUp(link));
                 }
             }
+            Output::Log(_) => {}
             Output::Send(mut message) => {
                 let link = process.link.ok_or("a worker sent with no connection")?;
                 if let ToController::Renew(renewal) = &mut message {

@@ -9,6 +9,7 @@ use killcord_proto::base::ids::{LedgerId, Revision};
 use killcord_proto::base::time::WallTime;
 use killcord_proto::controller::BarrierId;
 use killcord_proto::store::record::Author;
+use killcord_proto::store::recovery::FailOpen;
 use killcord_proto::store::recovery::{self, Succession};
 use killcord_proto::store::replica::{Next, Position, Seen};
 use killcord_proto::store::rows::{Change, Key, Snapshot, Write, Written};
@@ -191,6 +192,7 @@ impl World {
             ledger,
             also_known: Vec::new(),
             max_lease: self.config.max_lease,
+            fail_open: FailOpen::given(!self.has_had_fail_open()),
             author: Author::controller("restored"),
             at: WallTime::from_unix(self.now),
         };

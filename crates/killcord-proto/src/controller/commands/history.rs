@@ -13,7 +13,7 @@ use crate::controller::departures::Departure;
 use crate::controller::draft::Draft;
 use crate::store::access::Caller;
 use crate::store::record::{Author, Event};
-use crate::store::recovery::{self, Succession};
+use crate::store::recovery::{self, FailOpen, Succession};
 use crate::store::roster::Presence;
 use crate::store::rows::{Change, Identity, Row};
 
@@ -24,7 +24,7 @@ pub(super) fn forget(
     author: Author,
 ) -> Result<Decision, Problem> {
     let state = draft.state;
-    caller.require(Permission::Administer)?;
+    caller.require(Permission::Forget)?;
     require_count("workers", serials.len(), limits::ROSTER_CHANGES_PER_WRITE)?;
     let mut entries = Vec::new();
     for &serial in serials.iter().collect::<BTreeSet<_>>() {
@@ -32,9 +32,9 @@ pub(super) fn forget(
         let entry = entry.ok_or_else(|| {
             Code::NotFound.because(format!("worker #{serial} is not on the roster"))
         })?;
-        caller.require_on_stored(Permission::Administer, entry.spec.interests())?;
+        caller.require_on_stored(Permission::Forget, entry.spec.interests())?;
         // A mistaken word must not cost the fence, so it is taken only once the lease is over.
-        let is_awaited = state.verdicts.listed().waiting.contains(serial);
+        let is_awaited = state.verdicts.listed().waiting.contains(serial) && !entry.fails_open();
         if entry.presence != Presence::Lost && (!entry.kept_for_verdict || is_awaited) {
             return Err(Code::Conflict.because(format!(
                 "{} (#{serial}) may still hold a lease; it can be forgotten once `killcord status` shows it lapsed",
@@ -58,6 +58,7 @@ pub(super) fn recover(
     retire: LedgerId,
     successor: LedgerId,
     force: bool,
+    never_fail_open: bool,
     author: Author,
 ) -> Result<Decision, Problem> {
     let state = draft.state;
@@ -74,6 +75,7 @@ pub(super) fn recover(
         ledger: successor,
         also_known: Vec::new(),
         max_lease: draft.config.max_lease,
+        fail_open: FailOpen::given(never_fail_open),
         author,
         at: draft.now.wall,
     };

@@ -13,7 +13,7 @@ use crate::base::format::Format;
 use crate::base::ids::{Digest, Epoch, LedgerId, Serial};
 use crate::base::problem::{Code, Problem};
 use crate::base::restriction::RestrictionKind;
-use crate::base::role::Role;
+use crate::base::role::{Allowance, Role};
 use crate::base::scope::Scope;
 use crate::base::{limits, text};
 use crate::store::record::Author;
@@ -23,18 +23,27 @@ pub enum Command {
     Restrict { kind: RestrictionKind, scope: Scope, id: Arc<str>, skip_grace: bool },
     Resume { epochs: Vec<Epoch> },
     Drill { scope: Scope },
-    CreateToken { name: String, role: Role, scopes: Vec<Scope>, secret_hash: Digest },
+    CreateToken { token: NewToken, secret_hash: Digest },
     RotateToken { name: String, secret_hash: Digest, overlap: Duration },
     RevokeToken { name: String },
     Forget { serials: Vec<Serial> },
-    Recover { retire: LedgerId, successor: LedgerId, force: bool },
+    Recover { retire: LedgerId, successor: LedgerId, force: bool, never_fail_open: bool },
     Upgrade { to: Format },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct NewToken {
+    pub name: String,
+    pub role: Role,
+    pub scopes: Vec<Scope>,
+    pub allow: Vec<Allowance>,
 }
 
 impl Command {
     /// The oldest format of ledger on which it may be given.
     fn format(&self) -> Format {
         match self {
+            Self::CreateToken { token, .. } if !token.allow.is_empty() => Format::MODES,
             Self::Restrict { .. }
             | Self::Resume { .. }
             | Self::Drill { .. }
@@ -115,16 +124,16 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
         }
         Command::Resume { epochs } => restrictions::resume(draft, caller, epochs, author),
         Command::Drill { scope } => restrictions::drill(draft, caller, scope, author),
-        Command::CreateToken { name, role, scopes, secret_hash } => {
-            tokens::create(draft, caller, name, *role, scopes, *secret_hash, author)
+        Command::CreateToken { token, secret_hash } => {
+            tokens::create(draft, caller, token.clone(), *secret_hash, author)
         }
         Command::RotateToken { name, secret_hash, overlap } => {
             tokens::rotate(draft, caller, name, *secret_hash, *overlap, author)
         }
         Command::RevokeToken { name } => tokens::revoke(draft, caller, name, author),
         Command::Forget { serials } => history::forget(draft, caller, serials, author),
-        Command::Recover { retire, successor, force } => {
-            history::recover(draft, caller, *retire, *successor, *force, author)
+        Command::Recover { retire, successor, force, never_fail_open } => {
+            history::recover(draft, caller, *retire, *successor, *force, *never_fail_open, author)
         }
         Command::Upgrade { to } => history::upgrade(draft, caller, *to, author),
     }?;

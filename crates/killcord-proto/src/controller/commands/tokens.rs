@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Decision, Outcome};
+use super::{Decision, NewToken, Outcome};
 use crate::base::ids::Digest;
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
@@ -23,14 +23,16 @@ fn reach_of(scopes: &[Scope]) -> Vec<Scope> {
 pub(super) fn create(
     draft: &mut Draft,
     caller: Caller,
-    name: &str,
-    role: Role,
-    scopes: &[Scope],
+    NewToken { name, role, scopes, allow }: NewToken,
     secret_hash: Digest,
     author: Author,
 ) -> Result<Decision, Problem> {
     let tokens = &draft.state.tokens;
-    caller.require_on(Permission::Administer, &reach_of(scopes))?;
+    caller.require_on(Permission::Administer, &reach_of(&scopes))?;
+    if let Some(odd) = allow.iter().find(|it| role != it.role() && role != Role::Admin) {
+        return Err(Code::Invalid
+            .because(format!("`--allow {odd}` is for a token with the role `{}`", odd.role())));
+    }
     if role == Role::Agent && scopes.is_empty() {
         return Err(Code::Invalid.because("an agent's token needs at least one --scope"));
     }
@@ -38,7 +40,7 @@ pub(super) fn create(
         return Err(Code::Invalid
             .because(format!("a token has at most {} scopes", limits::SCOPES_PER_LIST)));
     }
-    if tokens.valid_named(name).is_some() {
+    if tokens.valid_named(&name).is_some() {
         let why = format!("a token named `{name}` exists; revoke it first, or choose another name");
         return Err(Code::Conflict.because(why));
     }
@@ -47,16 +49,10 @@ pub(super) fn create(
             Code::Limit.because(format!("there are {} tokens, which is the limit", limits::TOKENS))
         );
     }
-    let scopes = scopes.to_vec();
-    let token = Token::new(
-        draft.state.ledger.tip().epoch.next(),
-        name,
-        role,
-        scopes.clone(),
-        secret_hash,
-        draft.now.wall,
-    );
-    Ok(store_token(draft, token, Event::TokenCreated { name: name.into(), role, scopes }, author))
+    let epoch = draft.state.ledger.tip().epoch.next();
+    let token = Token::new(epoch, &name, role, scopes.clone(), secret_hash, draft.now.wall);
+    let token = Token { allow: allow.clone(), ..token };
+    Ok(store_token(draft, token, Event::TokenCreated { name, role, scopes, allow }, author))
 }
 
 /// A change to an agent's token has a verdict, from the gateways that act for it.

@@ -35,6 +35,9 @@ pub(super) struct Judge {
     pub clocks: Clocks,
     /// When the next of each verdict's waiting workers will have been waited out.
     lapses: Timers<Epoch>,
+    /// When those who fail open will have been silent for as long. It proves nothing, but their
+    /// entries must be closed, or a dead one could never be forgotten.
+    silences: Timers<Epoch>,
     /// A lost entry holds no lease, whatever this controller's own clock has waited out.
     waits_for_lost: bool,
     heard: Heard,
@@ -43,9 +46,9 @@ pub(super) struct Judge {
 
 impl Judge {
     pub fn new(state: &State, now: Now) -> Self {
-        let (clocks, lapses, heard) = Default::default();
+        let (clocks, lapses, silences, heard) = Default::default();
         let (waits_for_lost, schedule) = (waits_for_lost(state), Schedule::new());
-        let mut judge = Self { clocks, lapses, waits_for_lost, heard, schedule };
+        let mut judge = Self { clocks, lapses, silences, waits_for_lost, heard, schedule };
         for verdict in state.verdicts.open_rows() {
             let record = state.ledger.get(verdict.epoch).expect("a verdict has a record");
             judge.on_stored(
@@ -73,10 +76,15 @@ impl Judge {
         }
         if self.clocks.start(epoch, age, now) {
             self.schedule.expect(verdict, connected);
+            if let Some((last, _)) =
+                self.clocks.leases_end(epoch, &verdict.failing_open, &state.roster).next_back()
+            {
+                self.silences.set(epoch, last);
+            }
         } else if self.schedule.on_stored(verdict) && !self.heard.is_empty() {
             self.schedule.at_once();
         }
-        match self.clocks.leases_end(epoch, &verdict.waiting, &state.roster).next() {
+        match self.clocks.leases_end(epoch, &verdict.waiting_on_leases(), &state.roster).next() {
             Some((first, _)) => self.lapses.set(epoch, first),
             None => self.lapses.remove(epoch),
         }
@@ -85,6 +93,7 @@ impl Judge {
     fn forget(&mut self, epoch: Epoch) {
         self.clocks.remove(epoch);
         self.lapses.remove(epoch);
+        self.silences.remove(epoch);
         self.schedule.forget(epoch);
     }
 
@@ -139,7 +148,7 @@ impl Judge {
     /// Counts as lapsed those who hold no lease that lacks the record.
     fn draft_lapses(&self, draft: &mut Draft, budget: &mut Budget) {
         let (state, now) = (draft.state, draft.now.boot);
-        let lost = Sought { waiting: state.roster.lost().clone(), ..Sought::default() };
+        let lost = Sought { waiting: state.roster.held_by_time(), ..Sought::default() };
         let with_lost = state.verdicts.listing(lost, Epoch(u64::MAX)).map(|row| row.epoch);
         let mut room = Budget::new(draft.config);
         for epoch in self.lapses.due(now).chain(with_lost) {
@@ -150,10 +159,22 @@ impl Judge {
             let mut overdue = state.roster.lost().clone();
             let leases = self.clocks.leases_end(epoch, &verdict.waiting, &state.roster);
             leases.take_while(|(end, _)| *end <= now).for_each(|(_, group)| overdue |= &group);
+            overdue -= &verdict.failing_open;
             let lapsed = verdict.raise(&overdue, WorkerState::Lapsed);
             room.spend(verdict);
             budget.spend(verdict);
             draft.lapsed |= &lapsed;
+        }
+    }
+
+    fn note_silences(&mut self, draft: &mut Draft) {
+        let due: Vec<_> = self.silences.due(draft.now.boot).take(draft.config.slice).collect();
+        for epoch in due {
+            self.silences.remove(epoch);
+            let stored = draft.state.verdicts.row(epoch).map(|row| &**row);
+            if let Some(verdict) = draft.verdicts.get(&epoch).or(stored) {
+                draft.lapsed |= &verdict.failing_open;
+            }
         }
     }
 
@@ -200,7 +221,7 @@ impl Contributor for Judge {
 
     fn due_at(&self) -> BootTime {
         let lapse_at = if self.waits_for_lost { BootTime::AT_ONCE } else { self.lapses.next_at() };
-        self.schedule.due_at(lapse_at)
+        self.schedule.due_at(lapse_at.min(self.silences.next_at()))
     }
 
     fn contribute(&mut self, draft: &mut Draft) {
@@ -211,13 +232,14 @@ impl Contributor for Judge {
         let mut budget = Budget::new(draft.config);
         if self.heard.draft(draft, &self.clocks, &mut budget) {
             self.draft_lapses(draft, &mut budget);
+            self.note_silences(draft);
             self.schedule.on_all_drafted(budget.spent(), draft.now.boot);
         }
     }
 }
 
 fn waits_for_lost(state: &State) -> bool {
-    state.verdicts.listed().waiting.overlaps(state.roster.lost())
+    state.verdicts.listed().waiting.overlaps(&state.roster.held_by_time())
 }
 
 /// A guard's word counts only up to the first restriction that it owes an answer and could not obey.

@@ -33,6 +33,10 @@ impl Reader<'_> {
         caller.require_on(Permission::Restrict, [&scope])?;
         let covers = |scopes: &[Scope]| scopes.iter().any(|own| scope.covers(own));
         let concerned = state.roster.concerned_by(&scope);
+        let (observers, failing_open) = (
+            (&concerned & state.roster.observers()).len(),
+            (&concerned & state.roster.failing_open()).len(),
+        );
         let concerned = concerned.iter().filter_map(|serial| state.roster.get(serial));
         let (workers, watchers): (Vec<_>, Vec<_>) =
             concerned.partition(|entry| covers(&entry.spec.scopes));
@@ -47,6 +51,7 @@ impl Reader<'_> {
             name: entry.spec.name.clone(),
             scopes: entry.spec.scopes.clone(),
             presence: entry.presence,
+            mode: entry.spec.mode,
         };
         let listed = |entries: &[&Entry]| entries.iter().take(limits::PAGE).map(hit).collect();
         Ok(Preview {
@@ -54,6 +59,8 @@ impl Reader<'_> {
             workers_total: workers.len(),
             watchers: listed(&watchers),
             watchers_total: watchers.len(),
+            observers,
+            failing_open,
             agents: agents.iter().take(limits::PAGE).map(|&name| name.clone()).collect(),
             agents_total: agents.len(),
             near: (workers.is_empty() && agents.is_empty())

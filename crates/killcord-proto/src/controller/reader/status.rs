@@ -10,7 +10,7 @@ use crate::base::problem::Problem;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
 use crate::base::set::Epochs;
-use crate::store::roster::Entry;
+use crate::store::roster::{Entry, Roster};
 
 use super::{Reader, invalid, optional_scope, page, page_size};
 
@@ -56,7 +56,10 @@ impl Reader<'_> {
             stops: epochs.into_iter().filter_map(verdict).collect(),
             stops_total: in_force.len(),
             stops_cursor,
-            workers: listed_workers.into_iter().map(worker_status).collect(),
+            workers: listed_workers
+                .into_iter()
+                .map(|it| worker_status(&state.roster, it))
+                .collect(),
             workers_total: workers().count(),
             workers_cursor,
         })
@@ -87,7 +90,7 @@ impl Reader<'_> {
     }
 }
 
-fn worker_status(entry: &Entry) -> WorkerStatus {
+fn worker_status(roster: &Roster, entry: &Entry) -> WorkerStatus {
     let spec = (*entry.spec).clone();
     WorkerStatus {
         serial: entry.serial,
@@ -95,6 +98,8 @@ fn worker_status(entry: &Entry) -> WorkerStatus {
         scopes: spec.scopes,
         watch: spec.watch,
         presence: entry.presence,
+        mode: spec.mode,
+        supervisor: entry.inside.and_then(|tree| Some(roster.supervisor_with(tree)?.serial)),
         lease_ms: spec.lease_ms,
         grace_ms: spec.grace_ms,
         containment: spec.containment,

@@ -4,6 +4,7 @@ use crate::api::attest::{self, Unsigned};
 use crate::api::{Counts, Unconfirmed, Verdict};
 use crate::base::ids::Epoch;
 use crate::base::limits;
+use crate::base::mode::Mode;
 use crate::base::problem::Problem;
 use crate::base::role::Permission;
 use crate::base::time::millis;
@@ -54,23 +55,51 @@ impl Reader<'_> {
         let (record, verdict) = (state.ledger.get(epoch)?, state.verdict(epoch)?);
         let (kind, id, scope) = record.subject()?;
         let sees_all = caller.token.reaches(scope);
-        let named = verdict.unconfirmed().filter_map(|(serial, worker_state)| {
+        let observers = verdict.observers.iter().map(|serial| (serial, WorkerState::Waiting));
+        let named = verdict.unconfirmed().chain(observers).filter_map(|(serial, worker_state)| {
             let entry = state.roster.get(serial);
+            let mode = if verdict.observers.contains(serial) {
+                Mode::Observe
+            } else if verdict.failing_open.contains(serial) {
+                Mode::FailOpen
+            } else {
+                entry.map(|entry| entry.spec.mode).unwrap_or_default()
+            };
             let name =
-                entry.map(|entry| &entry.spec.name).or_else(|| verdict.last_names.get(&serial))?;
+                entry.map(|entry| &entry.spec.name).or_else(|| verdict.last_names.get(&serial));
+            let name = name
+                .map(String::as_str)
+                .or((mode == Mode::Observe).then_some("(off the roster)"))?;
             let note = verdict.notes.get(&serial).cloned();
             let lease_end = entry
-                .filter(|_| worker_state != WorkerState::Lapsed)
+                .filter(|_| worker_state != WorkerState::Lapsed && mode == Mode::Enforce)
                 .and_then(|entry| self.clocks.lease_ends(epoch, entry.spec.authority()));
             let lease_ends_ms = lease_end.map_or(0, |end| millis(end.since(self.now.boot)));
             (sees_all || entry.is_some_and(|entry| caller.sees_worker(entry))).then(|| {
-                Unconfirmed { serial, name: name.clone(), state: worker_state, lease_ends_ms, note }
+                Unconfirmed {
+                    serial,
+                    name: name.into(),
+                    state: worker_state,
+                    mode,
+                    lease_ends_ms,
+                    note,
+                }
             })
         });
+        let in_force = state.ledger.in_force().contains(epoch);
+        let mut observers_since = 0;
+        if in_force && !state.roster.observers().is_empty() {
+            let covered = &state.roster.concerned_by(scope) & state.roster.observers();
+            observers_since = (&covered - &verdict.observers).len();
+        }
+        let is_proof = |_: &u64| verdict.observers.is_empty();
         let awaited = &verdict.waiting | &verdict.draining;
         let last_lease = self.clocks.leases_end(epoch, &awaited, &state.roster).next_back();
-        let (waiting, lapsed, draining) =
-            (verdict.waiting.len(), verdict.lapsed.len(), verdict.draining.len());
+        let (waiting, lapsed, draining) = (
+            verdict.waiting.len() + verdict.observers.len(),
+            verdict.lapsed.len(),
+            verdict.draining.len(),
+        );
         let stopped = verdict.concerned.saturating_sub(waiting + lapsed + draining);
         let as_millis = |micros: Option<u64>| micros.map(|micros| (micros / 100) as f64 / 10.0);
         Some(Verdict {
@@ -79,15 +108,17 @@ impl Reader<'_> {
             kind,
             scope: scope.clone(),
             now: matches!(record.event, Event::Stop { skip_grace: true, .. }),
-            lifted: matches!(kind, VerdictKind::Stop | VerdictKind::Pause)
-                && !state.ledger.in_force().contains(epoch),
+            lifted: matches!(kind, VerdictKind::Stop | VerdictKind::Pause) && !in_force,
             ledger: state.ledger_id(),
             matched: verdict.matched,
-            state: verdict.state(),
-            fenced_ms: as_millis(verdict.fenced_us),
-            stopped_ms: as_millis(verdict.stopped_us),
+            state: verdict.reported_state(),
+            fenced_ms: as_millis(verdict.fenced_us.filter(is_proof)),
+            stopped_ms: as_millis(verdict.stopped_us.filter(is_proof)),
             last_answer_ms: as_millis(verdict.answered_us),
             counts: Counts { waiting, lapsed, draining, stopped },
+            observers: verdict.observers.len(),
+            failing_open: verdict.failing_open.len(),
+            observers_since,
             unconfirmed: named.take(most_names).collect(),
             forgotten: verdict
                 .forgotten
