@@ -53,7 +53,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         if line == b"stop" {
             let command = Command::Restrict {
                 kind: RestrictionKind::Stop,
-                scope: Scope::root(),
+                target: Scope::root().into(),
                 id: format!("{number}").into(),
                 skip_grace: false,
             };

@@ -10,7 +10,7 @@ use killcord_net::settings;
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::role::{Allowance, Role};
 use killcord_proto::base::time::{format_duration, parse_duration};
-use killcord_proto::base::{limits, text, ticket};
+use killcord_proto::base::{limits, named, text, ticket};
 use killcord_proto::store::tokens::token_name;
 use killcord_supervisor::Mechanism;
 
@@ -115,7 +115,7 @@ pub enum Command {
     /// Create, list, rotate and revoke tokens
     #[command(subcommand)]
     Token(Token),
-    /// Give your word that a lapsed worker is dead, so that it counts as stopped
+    /// Give your word that lapsed workers are dead, so that they count as stopped
     Forget(Forget),
     /// Save a copy of a running controller's store
     Backup {
@@ -322,7 +322,7 @@ pub struct Run {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["scope", "all"])))]
+#[command(group(ArgGroup::new("target").required(true).args(["scope", "all", "worker"])))]
 pub struct Restrict {
     /// Covers this scope and all beneath it
     #[arg(value_parser = Scope::parse)]
@@ -330,6 +330,9 @@ pub struct Restrict {
     /// Covers everything
     #[arg(long)]
     pub all: bool,
+    /// Covers the workers of this name, with their forks and restarts, and voids no ticket
+    #[arg(long, value_name = "NAME", value_parser = named::parse)]
+    pub worker: Option<String>,
     /// For the log and the workers
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<OsString>,
@@ -375,7 +378,7 @@ pub struct Consent {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["scope", "all", "epoch"])))]
+#[command(group(ArgGroup::new("target").required(true).args(["scope", "all", "worker", "epoch"])))]
 pub struct Resume {
     /// Lifts what was placed on exactly this scope
     #[arg(value_parser = Scope::parse)]
@@ -383,6 +386,9 @@ pub struct Resume {
     /// Lifts what was placed with --all
     #[arg(long)]
     pub all: bool,
+    /// Lifts what was placed with --worker
+    #[arg(long, value_name = "NAME", value_parser = named::parse)]
+    pub worker: Option<String>,
     /// Lifts this one stop or pause
     #[arg(long, value_name = "N", value_parser = number)]
     pub epoch: Option<u64>,
@@ -464,9 +470,13 @@ pub enum Token {
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("target").required(true).args(["workers", "lost"])))]
 pub struct Forget {
-    /// The worker's name, or its number as `status` shows it, such as '#12'
-    pub worker: String,
+    /// Each worker's name, or its number as `status` shows it, such as '#12'
+    pub workers: Vec<String>,
+    /// Every lapsed worker, or those with a scope of their own at or beneath this one. It skips those that fail open or have work elsewhere
+    #[arg(long, value_name = "SCOPE", value_parser = Scope::parse, conflicts_with = "epoch")]
+    pub lost: Option<Option<Scope>>,
     /// Also look among the workers that this stop's verdict names, after --forget-after has passed
     #[arg(long, value_name = "N", value_parser = number)]
     pub epoch: Option<u64>,

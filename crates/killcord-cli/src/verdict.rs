@@ -21,6 +21,9 @@ pub fn title(verdict: &Verdict) -> String {
         VerdictKind::Token => {
             format!("change {} to the token {}", verdict.epoch, Plain(&verdict.id))
         }
+        kind if let Some(name) = &verdict.worker => {
+            format!("{kind} {} on the worker {}", verdict.epoch, Plain(name))
+        }
         kind => format!("{kind} {} on {}", verdict.epoch, scope(&verdict.scope)),
     }
 }
@@ -81,7 +84,8 @@ pub fn summary(verdict: &Verdict) -> String {
             .last_answer_ms
             .map(|ms| format!(", the last after {}", span(ms)))
             .unwrap_or_default();
-        let others = unconfirmed(&verdict.counts);
+        let trouble = if verdict.troubles.is_empty() { "" } else { "; some report trouble" };
+        let others = unconfirmed(&verdict.counts) + trouble;
         return format!("{answered} of {} answered{last}{others}", count(total, "worker"));
     }
     let after = verdict
@@ -139,6 +143,9 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     let unnamed = verdict.counts.total() - verdict.counts.stopped - shown;
     if unnamed > 0 {
         output::line(format_args!("  and {unnamed} more"));
+    }
+    for trouble in &verdict.troubles {
+        output::line(format_args!("  trouble  {}", Plain(trouble)));
     }
     if !verdict.forgotten.is_empty() {
         output::line(format_args!("  forgotten: {}", Plain(&some_of(verdict.forgotten.iter()))));

@@ -5,7 +5,7 @@
  * @typedef {{epoch: number, id: string, kind: string, scope: string, lifted: boolean, matched: boolean,
  *   state: "committed" | "fenced" | "stopped", fenced_ms: number | null, stopped_ms: number | null,
  *   last_answer_ms?: number, counts: Record<Standing, number>, unconfirmed: Unconfirmed[],
- *   observers?: number, observers_since?: number,
+ *   observers?: number, observers_since?: number, worker?: string,
  *   forgotten: string[], near?: {scopes: string[]}, at: string, by: string, reason: string}} Verdict
  * @typedef {{serial: number, name: string, scopes: string[], presence: string}} Hit
  * @typedef {{scope: string, workers: Hit[], workers_total: number, watchers: Hit[], watchers_total: number,

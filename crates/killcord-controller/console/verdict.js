@@ -26,8 +26,8 @@ const PROMISES = {
 const total = ({ counts }) => counts.stopped + counts.draining + counts.lapsed + counts.waiting;
 
 /** @param {Verdict} verdict */
-export const title = ({ kind, epoch, scope }) =>
-  `${kind[0].toUpperCase()}${kind.slice(1)} ${epoch} on ${scopeName(scope)}`;
+export const title = ({ kind, epoch, scope, worker }) =>
+  `${kind[0].toUpperCase()}${kind.slice(1)} ${epoch} on ${worker ? `the worker ${worker}` : scopeName(scope)}`;
 
 /** @param {Verdict} verdict */
 export const confirmed = (verdict) =>

@@ -91,7 +91,7 @@ impl State {
                 self.stop_sent = true;
                 let stop = Command::Restrict {
                     kind: RestrictionKind::Stop,
-                    scope: Scope::root(),
+                    target: Scope::root().into(),
                     id: "stop".into(),
                     skip_grace: false,
                 };

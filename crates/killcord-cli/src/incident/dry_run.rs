@@ -3,7 +3,7 @@
 use killcord_client::Client;
 use killcord_proto::api::{Hit, Preview, PreviewQuery};
 use killcord_proto::base::scope;
-use killcord_proto::base::text::some_of;
+use killcord_proto::base::text::{Plain, some_of};
 
 use crate::args::Restrict;
 use crate::exit::{Exit, Outcome};
@@ -12,13 +12,19 @@ use crate::output::{self, Output, count};
 use crate::verdict;
 
 pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
-    let query = PreviewQuery { scope: args.scope.map(|scope| scope.to_string()), all: args.all };
+    let query = PreviewQuery {
+        scope: args.scope.map(|scope| scope.to_string()),
+        all: args.all,
+        worker: args.worker.clone(),
+    };
     let preview: Preview = client.preview(&query).await?;
     out.result(&preview, || {
         let Preview { scope, workers_total, watchers_total, agents, agents_total, .. } = &preview;
         output::line(format_args!(
             "a stop on {} would end the work of {}",
-            verdict::scope(scope),
+            args.worker
+                .as_ref()
+                .map_or(verdict::scope(scope).into(), |name| format!("the worker {}", Plain(name))),
             count(*workers_total, "worker")
         ));
         list(&preview.workers, *workers_total);
@@ -45,7 +51,12 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
                 some_of(agents.iter())
             ));
         }
-        output::line("it would void every earlier ticket under that scope. Nothing was written");
+        let voided = if args.worker.is_some() {
+            "no ticket"
+        } else {
+            "every earlier ticket under that scope"
+        };
+        output::line(format_args!("it would void {voided}. Nothing was written"));
     });
     if let Some(near) = &preview.near {
         stop::suggest(near, &preview.scope);

@@ -4,38 +4,94 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::bail;
-use killcord::Epoch;
+use killcord::{Epoch, Mode, Scope};
 use killcord_client::Client;
-use killcord_proto::api::{ForgetRequest, Recorded, Status, StatusQuery};
+use killcord_proto::api::{ForgetRequest, Status, StatusQuery};
 use killcord_proto::base::ids::Serial;
 use killcord_proto::base::limits;
 use killcord_proto::base::text::some_of;
 use killcord_proto::store::roster::Presence;
+use serde_json::json;
 
 use crate::args::{self, Forget};
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output};
 
 pub async fn forget(client: &Client, args: Forget, out: Output) -> Outcome {
-    let typed = args.worker.trim();
-    let (serial, name) = match typed.strip_prefix('#').and_then(|number| number.parse().ok()) {
-        Some(serial) => (Serial(serial), "the worker".into()),
-        None => find_worker(client, typed, args.epoch).await?,
+    let mut workers = match &args.lost {
+        Some(within) => lost_workers(client, within.as_ref()).await?,
+        None => BTreeMap::new(),
     };
-    output::progress(format_args!(
-        "Every verdict that waits for {name} (#{serial}) will count it as stopped."
-    ));
+    for typed in args.workers.iter().map(|typed| typed.trim()) {
+        workers.extend([match typed.strip_prefix('#').and_then(|number| number.parse().ok()) {
+            Some(serial) => (Serial(serial), "the worker".into()),
+            None => find_worker(client, typed, args.epoch).await?,
+        }]);
+    }
+    let serials: Vec<_> = workers.keys().copied().collect();
+    if serials.is_empty() {
+        out.result(&json!({"epoch": null, "serials": []}), || _ = output::line("nobody to forget"));
+        return Ok(Exit::Done);
+    }
+    output::progress("Every verdict that waits for these will count them as stopped:");
+    for (serial, name) in &workers {
+        output::progress(format_args!("  {name} (#{serial})"));
+    }
     output::confirm(
-        "Do you know that it is dead, with any work that it handed elsewhere?",
+        "Do you know that each is dead, with any work that it handed elsewhere?",
         args.consent.yes,
     )?;
-    let request =
-        ForgetRequest { serials: vec![serial], reason: args::reason(args.consent.reason.as_ref()) };
-    let recorded: Recorded = client.forget(&request).await?;
-    out.result(&recorded, || {
-        _ = output::line(format_args!("forgot worker #{serial} at epoch {}", recorded.epoch))
+    let (reason, mut epoch) = (args::reason(args.consent.reason.as_ref()), Epoch(0));
+    for batch in serials.chunks(limits::ROSTER_CHANGES_PER_WRITE) {
+        epoch = client
+            .forget(&ForgetRequest { serials: batch.into(), reason: reason.clone() })
+            .await?
+            .epoch;
+    }
+    out.result(&json!({"epoch": epoch, "serials": serials}), || {
+        let forgotten = some_of(serials.iter().map(|serial| format!("#{serial}")));
+        let noun = if serials.len() == 1 { "worker" } else { "workers" };
+        output::line(format_args!("forgot {noun} {forgotten} at epoch {epoch}"));
     });
     Ok(Exit::Done)
+}
+
+/// Says which it leaves out. Those are silent as a matter of course, or have work that outlives them.
+async fn lost_workers(
+    client: &Client,
+    within: Option<&Scope>,
+) -> anyhow::Result<BTreeMap<Serial, String>> {
+    let mut query = StatusQuery { limit: Some(limits::PAGE), ..Default::default() };
+    let mut lost = Vec::new();
+    loop {
+        let page = client.status(&query).await?;
+        lost.extend(page.workers.into_iter().filter(|worker| worker.presence == Presence::Lost));
+        query.workers_cursor = page.workers_cursor;
+        if query.workers_cursor.is_none() {
+            break;
+        }
+    }
+    lost.retain(|worker| {
+        within.is_none_or(|scope| worker.scopes.iter().any(|own| scope.covers(own)))
+    });
+    let mut chosen = BTreeMap::new();
+    // Oldest first, so that a supervisor comes before the guards in its tree.
+    for worker in lost.into_iter().rev() {
+        let why_not = match worker.supervisor {
+            _ if worker.marked => "it may have work elsewhere",
+            _ if worker.mode == Mode::FailOpen => "it fails open, so it may be working still",
+            Some(run) if !chosen.contains_key(&run) => "its `killcord run` still answers for it",
+            _ => {
+                chosen.insert(worker.serial, worker.name);
+                continue;
+            }
+        };
+        let (name, serial) = (worker.name, worker.serial);
+        output::warning(format_args!(
+            "{name} (#{serial}) is skipped, and can be forgotten by name: {why_not}"
+        ));
+    }
+    Ok(chosen)
 }
 
 async fn find_worker(

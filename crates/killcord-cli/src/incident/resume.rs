@@ -28,7 +28,11 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
             (named.scope.clone(), Vec::from_iter((!named.lifted).then_some(named)))
         }
         None => {
-            let scope = args.scope.clone().unwrap_or_else(Scope::root);
+            let scope = args
+                .scope
+                .clone()
+                .or(args.worker.as_deref().map(Scope::of_worker))
+                .unwrap_or_else(Scope::root);
             let on =
                 in_force(client, StatusQuery { on: Some(scope.to_string()), ..Default::default() })
                     .await?;

@@ -39,6 +39,7 @@ pub async fn restrict(
     let request = RestrictionRequest {
         scope: args.scope.as_ref().map(ToString::to_string),
         all: args.all,
+        worker: args.worker.clone(),
         reason: args::reason(args.reason.as_ref()),
         id: Some(
             args.id.clone().unwrap_or_else(|| format!("{:016x}", u64::from_ne_bytes(random()))),
@@ -124,7 +125,10 @@ fn command_line(kind: RestrictionKind, request: &RestrictionRequest) -> String {
             format!(" --{name} {}", quoted(value))
         }
     };
-    let target = request.scope.as_deref().map_or("--all".into(), quoted);
+    let target = match &request.worker {
+        Some(name) => option("worker", name).trim_start().into(),
+        None => request.scope.as_deref().map_or("--all".into(), quoted),
+    };
     let options = [("id", &request.id), ("reason", &request.reason)];
     let options: String =
         options.iter().filter_map(|(name, value)| Some(option(name, value.as_deref()?))).collect();
@@ -193,8 +197,16 @@ fn warn_unmatched(client: &Client, verdict: &Verdict) {
     if let Some(near) = &verdict.near {
         suggest(near, &verdict.scope);
     }
+    if verdict.worker.is_some() {
+        output::hint("`killcord status` shows the workers' names");
+    }
+    let later = if verdict.worker.is_some() {
+        "workers that join under that name"
+    } else {
+        "queued tickets and new workers"
+    };
     output::hint(format_args!(
-        "it still covers queued tickets and new workers; `killcord resume --epoch {}` lifts it",
+        "it still covers {later}; `killcord resume --epoch {}` lifts it",
         verdict.epoch
     ));
 }
@@ -206,7 +218,7 @@ pub fn suggest(near: &Near, typed: &Scope) {
     if !near.scopes_of_named_workers.is_empty() {
         let scopes = scope::list(&near.scopes_of_named_workers);
         output::hint(format_args!(
-            "a worker is named {typed}, but stops go by scope, and it has {scopes}"
+            "a worker is named {typed}, and it has {scopes}; to stop only that worker, use --worker"
         ));
     }
 }

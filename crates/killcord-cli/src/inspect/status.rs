@@ -67,6 +67,11 @@ fn print(client: &Client, status: &Status) {
             .into_iter()
             .chain(status.workers.iter().map(row)),
     );
+    for worker in &status.workers {
+        if let Some(trouble) = &worker.trouble {
+            output::line(format_args!("TROUBLE at {}: {}", Plain(&worker.name), Plain(trouble)));
+        }
+    }
     if let Some(cursor) = status.stops_cursor {
         output::hint(format_args!("for more stops, add --stops-cursor {cursor}"));
     }

@@ -27,9 +27,9 @@ pub(super) async fn preview(
     caller: Authenticated,
     Params(query): Params<PreviewQuery>,
 ) -> Reply<Preview> {
-    let scope = operate::target(query.scope, query.all)?;
+    let target = operate::target(query.scope, query.all, query.worker)?;
     caller.engine.refresh().await?;
-    Ok(Json(caller.read(|reader| reader.preview(scope)).await?))
+    Ok(Json(caller.read(move |reader| reader.preview(&target)).await?))
 }
 
 pub(super) async fn receipt(caller: Authenticated, path: EpochInPath) -> Reply<Receipt> {

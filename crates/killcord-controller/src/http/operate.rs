@@ -15,8 +15,8 @@ use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::scope::Scope;
 
-use killcord_proto::base::{limits, text};
-use killcord_proto::controller::{Command, Outcome};
+use killcord_proto::base::{limits, named, text};
+use killcord_proto::controller::{Command, Outcome, Target};
 use killcord_proto::store::verdict::VerdictState;
 use tokio::time::timeout;
 
@@ -54,7 +54,7 @@ async fn restrict(
     kind: RestrictionKind,
     request: RestrictionRequest,
 ) -> Result<(StatusCode, Json<Verdict>), Failure> {
-    let scope = target(request.scope, request.all)?;
+    let target = target(request.scope, request.all, request.worker)?;
     let id = match request.id {
         Some(id) => text::name("id", &id).map_err(invalid)?,
         None => super::admin::random_hex::<8>(),
@@ -62,7 +62,7 @@ async fn restrict(
     let wait = wait(request.wait)?;
     let reason_was_cut =
         request.reason.as_ref().is_some_and(|reason| reason.trim().len() > limits::REASON_BYTES);
-    let epoch = commit(&caller, kind, scope, &id, request.now, request.reason).await?;
+    let epoch = commit(&caller, kind, target, &id, request.now, request.reason).await?;
     _ = timeout(wait, caller.engine.settled(epoch)).await;
     let mut verdict = current(&caller, epoch)?;
     // Those about the request come first, where released programs look for them.
@@ -86,7 +86,21 @@ fn with_status(verdict: Verdict) -> (StatusCode, Json<Verdict>) {
     )
 }
 
-pub(super) fn target(scope: Option<String>, all: bool) -> Result<Scope, Failure> {
+pub(super) fn target(
+    typed: Option<String>,
+    all: bool,
+    worker: Option<String>,
+) -> Result<Target, Failure> {
+    match worker {
+        None => scope(typed, all).map(Target::Scope),
+        Some(_) if typed.is_some() || all => {
+            Err(invalid("`worker` goes without `scope` and `all`"))
+        }
+        Some(name) => Ok(Target::Worker(named::parse(&name).map_err(invalid)?.into())),
+    }
+}
+
+fn scope(scope: Option<String>, all: bool) -> Result<Scope, Failure> {
     match (scope, all) {
         (Some(typed), false) => Scope::parse(&typed).map_err(invalid),
         (None, true) => Ok(Scope::root()),
@@ -97,13 +111,13 @@ pub(super) fn target(scope: Option<String>, all: bool) -> Result<Scope, Failure>
 pub(super) async fn commit(
     caller: &Authenticated,
     kind: RestrictionKind,
-    scope: Scope,
+    target: Target,
     id: &str,
     skip_grace: bool,
     reason: Option<String>,
 ) -> Result<Epoch, Problem> {
     let arrived = Instant::now();
-    let command = Command::Restrict { kind, scope, id: id.into(), skip_grace };
+    let command = Command::Restrict { kind, target, id: id.into(), skip_grace };
     match caller.command(command, reason).await {
         Ok(Outcome::Recorded(epoch)) => {
             caller.engine.metrics.commit.observe(arrived.elapsed().as_secs_f64());
@@ -125,7 +139,7 @@ pub(super) async fn drill(
     Body(request): Body<DrillRequest>,
 ) -> Result<(StatusCode, Json<Verdict>), Failure> {
     let (scope, wait, arrived) =
-        (target(request.scope, request.all)?, wait(request.wait)?, Instant::now());
+        (scope(request.scope, request.all)?, wait(request.wait)?, Instant::now());
     let epoch = caller.record(Command::Drill { scope }, request.reason).await?;
     caller.engine.metrics.commit.observe(arrived.elapsed().as_secs_f64());
     _ = timeout(wait, caller.engine.settled(epoch)).await;

@@ -146,7 +146,7 @@ impl FaultyDisk {
 async fn stop(engine: &Arc<Engine>, id: String) -> Option<(Epoch, String)> {
     let command = Command::Restrict {
         kind: RestrictionKind::Stop,
-        scope: "prod".parse().unwrap(),
+        target: killcord_proto::controller::Target::Scope("prod".parse().unwrap()),
         id: id.as_str().into(),
         skip_grace: false,
     };

@@ -46,6 +46,8 @@ pub struct Branch {
 pub struct PreviewQuery {
     pub scope: Option<String>,
     pub all: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
 }
 
 /// The totals are whole, and the lists hold the first of them.

@@ -67,6 +67,9 @@ pub struct RestrictionRequest {
     pub scope: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub all: bool,
+    /// A worker's name, in place of a scope.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
     pub reason: Option<String>,
     pub id: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -109,6 +112,9 @@ pub struct Verdict {
     pub id: Arc<str>,
     pub kind: VerdictKind,
     pub scope: Scope,
+    /// The name, if it goes by a worker's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub worker: Option<Arc<str>>,
     pub lifted: bool,
     /// Whether it overrides grace periods.
     pub now: bool,
@@ -133,6 +139,9 @@ pub struct Verdict {
     /// The first of them, if there are very many; `counts` is always whole.
     pub unconfirmed: Vec<Unconfirmed>,
     pub forgotten: Vec<String>,
+    /// For a drill, which they fail: the first workers that had reported trouble, and what each said.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub troubles: Vec<String>,
     pub at: WallTime,
     #[serde(flatten)]
     pub author: Author,
@@ -262,6 +271,9 @@ pub struct WorkerStatus {
     pub grace_ms: u64,
     pub containment: Option<String>,
     pub marked: bool,
+    /// What the worker says keeps it from its work.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trouble: Option<Arc<str>>,
     pub joined_at: WallTime,
 }
 

@@ -17,6 +17,9 @@ pub struct Grant {
     scopes: Arc<[(Scope, Epoch)]>,
     /// At a gateway: the hash of the agent's secret, without which the grant is void.
     pub(crate) credential: Option<Arc<Digest>>,
+    /// The epoch at which this worker took it, or the oldest grant that it derives from. A later stop
+    /// on the worker's name voids it. A ticket has none, so that another worker can take up the work.
+    pub(crate) taken_here: Option<Epoch>,
 }
 
 impl Grant {
@@ -33,7 +36,12 @@ impl Grant {
         if oldest.len() > limits::SCOPES_PER_LIST {
             return Err(GrantError::TooManyScopes);
         }
-        Ok(Self { ledger, scopes: oldest.into_iter().collect(), credential: None })
+        Ok(Self {
+            ledger,
+            scopes: oldest.into_iter().collect(),
+            credential: None,
+            taken_here: None,
+        })
     }
 
     /// For a worker that has yet to hear of any ledger. Its scopes get their epochs from the first
@@ -42,6 +50,10 @@ impl Grant {
         scopes: impl IntoIterator<Item = &'a Scope>,
     ) -> Result<Self, GrantError> {
         Self::new(NO_LEDGER, scopes.into_iter().map(|scope| (scope.clone(), Epoch(0))))
+    }
+
+    pub(crate) fn taken_by(self, epoch: Epoch) -> Self {
+        Self { taken_here: Some(self.taken_here.map_or(epoch, |older| older.min(epoch))), ..self }
     }
 
     pub fn is_blank(&self) -> bool {

@@ -11,6 +11,10 @@ pub const TICKET_BYTES: usize = 24 * 1024;
 pub const REASON_BYTES: usize = 1024;
 /// For the names of workers and tokens, and the ids of stops.
 pub const NAME_BYTES: usize = 200;
+/// For a stop by name. A fork may cut its parent's name beyond this, to make room for its own part.
+pub const STOPPED_NAME_BYTES: usize = 150;
+/// How many scopes are suggested for a stop that matched nothing.
+pub const NEAR_SCOPES: usize = 3;
 pub const NOTE_BYTES: usize = 500;
 
 pub const SHORTEST_LEASE: Duration = Duration::from_millis(100);

@@ -7,6 +7,7 @@ pub mod ids;
 pub(crate) mod index;
 pub mod limits;
 pub mod mode;
+pub mod named;
 pub mod problem;
 pub mod refusal;
 pub mod restriction;

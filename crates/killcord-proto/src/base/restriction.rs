@@ -41,11 +41,19 @@ pub struct Restriction {
     pub reason: Arc<str>,
     #[serde(rename = "now", default, skip_serializing_if = "is_default")]
     pub skip_grace: bool,
+    /// Set if it goes by a worker's name. It then covers all that such a worker does, and no ticket.
+    /// On the wire `scope` is one of that worker's own, so that an older guard obeys it too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub worker: Option<Arc<str>>,
 }
 
 impl Restriction {
+    pub(crate) fn filed_under(&self) -> Scope {
+        self.worker.as_deref().map_or_else(|| self.scope.clone(), Scope::of_worker)
+    }
+
     pub(crate) fn refusal(&self) -> Refusal {
-        let (epoch, scope, reason) = (self.epoch, self.scope.clone(), self.reason.clone());
+        let (epoch, scope, reason) = (self.epoch, self.filed_under(), self.reason.clone());
         match self.kind {
             RestrictionKind::Stop => Refusal::Stopped { epoch, scope, reason },
             RestrictionKind::Pause => Refusal::Paused { epoch, scope, reason },

@@ -14,6 +14,7 @@ use crate::base::text::Plain;
 /// How the root is written in output, on the wire and in the store. Nobody can type it as a scope,
 /// so no unset variable or stray glob stops everything.
 const ROOT: &str = "*";
+const WORKERS: &str = "@worker/";
 const PUNCTUATION: &str = "-_.:@=+|~%";
 
 /// A path such as `prod/billing/agent-7`, in lower case.
@@ -99,6 +100,16 @@ impl Scope {
         utf8_percent_encode(id, ENCODED).to_string().to_ascii_lowercase()
     }
 
+    /// Where the stops and pauses on workers of this name are filed.
+    #[doc(hidden)]
+    pub fn of_worker(name: &str) -> Self {
+        Self(format!("{WORKERS}{}", Self::encode_segment(name)).into())
+    }
+
+    pub(crate) fn is_of_a_worker(&self) -> bool {
+        self.0.starts_with(WORKERS)
+    }
+
     /// The path, or `*` for the root.
     pub fn as_str(&self) -> &str {
         &self.0
@@ -142,6 +153,17 @@ pub fn parse_list<T: AsRef<str>>(texts: &[T]) -> Result<Vec<Scope>, ScopeError> 
 
 pub fn list(scopes: &[Scope]) -> String {
     scopes.iter().map(Scope::as_str).collect::<Vec<_>>().join(", ")
+}
+
+/// The few of `known` that are most like `typed`, the likest first.
+pub(crate) fn nearest<'a>(typed: &Scope, known: impl Iterator<Item = &'a Scope>) -> Vec<Scope> {
+    let mut ranked: Vec<_> = known
+        .filter(|it| *it != typed)
+        .map(|it| (distance(typed.as_str(), it.as_str()), it))
+        .collect();
+    ranked.sort();
+    ranked.dedup();
+    ranked.into_iter().take(limits::NEAR_SCOPES).map(|(_, scope)| scope.clone()).collect()
 }
 
 /// How much differs between the two ends that they share. It takes one pass, since it runs over

@@ -13,7 +13,7 @@ use crate::base::spec::Spec;
 use crate::store::access::Caller;
 use crate::store::roster::{Entry, Presence};
 use crate::store::state::State;
-use crate::wire::Join;
+use crate::wire::{Join, Renewal};
 
 pub(super) enum Admission<'a> {
     /// The state holds the worker's open entry.
@@ -49,7 +49,7 @@ pub(super) fn renewal<'a>(
     };
     match (state.roster.with_id(renewal.entry), &renewal.join) {
         (Some(entry), _) if !entry.kept_for_verdict => {
-            known_entry(state, config, caller, entry, renewal.external_work_version)
+            known_entry(state, config, caller, entry, renewal)
         }
         (None, Some(join)) if !state.goodbyes.contains(&renewal.entry) => {
             match may_join(state, config, caller, join) {
@@ -80,7 +80,7 @@ fn known_entry<'a>(
     config: &Config,
     caller: Caller,
     entry: &'a Entry,
-    external_work_version: u64,
+    renewal: &Renewal,
 ) -> Admission<'a> {
     if !caller.speaks_for(entry) {
         let why = "this token does not speak for that entry";
@@ -89,11 +89,15 @@ fn known_entry<'a>(
     if let Err(problem) = may_renew(state, config, caller, entry) {
         return Admission::RefuseButPush(problem, entry);
     }
+    let external_work_version = renewal.external_work_version;
     let has_news_of_work = external_work_version > entry.external_work_version;
-    if entry.presence == Presence::Open && entry.token == caller.token.id && !has_news_of_work {
+    let trouble = renewal.trouble.clone().filter(|_| state.identity.format >= Format::MODES);
+    let has_news = has_news_of_work || trouble != entry.trouble;
+    if entry.presence == Presence::Open && entry.token == caller.token.id && !has_news {
         return Admission::Lease(entry);
     }
-    let mut reopened = Entry { presence: Presence::Open, token: caller.token.id, ..entry.clone() };
+    let mut reopened =
+        Entry { presence: Presence::Open, token: caller.token.id, trouble, ..entry.clone() };
     if has_news_of_work {
         reopened.has_external_work = external_work_version % 2 == 1;
         reopened.external_work_version = external_work_version;

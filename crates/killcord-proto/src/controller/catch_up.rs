@@ -100,6 +100,7 @@ impl CatchUp {
     }
 
     /// What a gateway is told, or a guard that lacks some kind of record, depends on more than that.
+    /// So does a record that goes by name.
     fn next_content(&self) -> Option<Content> {
         if self.spec.gateway || self.peer.understands != Understands::ALL {
             return None;
@@ -108,6 +109,9 @@ impl CatchUp {
         let first_for = |scope| ledger.overlapping(std::iter::once(scope), self.through).next();
         let archive = ledger.archive_of(self.spec.interests().filter_map(first_for).min()?)?;
         let Tip { epoch, hash } = archive.tip_at(*archive.span().end())?;
+        if ledger.naming(&self.spec, self.through).next().is_some_and(|first| first <= epoch) {
+            return None;
+        }
         let concerned =
             self.spec.interests().filter(|it| first_for(it).is_some_and(|first| first <= epoch));
         Some(Content {

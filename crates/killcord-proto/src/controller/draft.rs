@@ -86,30 +86,30 @@ impl<'a> Draft<'a> {
         self.tip.epoch
     }
 
-    /// Records something that every worker above or beneath `scope` must answer.
-    pub fn record_with_verdict(&mut self, scope: &Scope, event: Event, author: Author) -> Epoch {
-        let concerned = self.state.roster.concerned_by(scope);
-        let matched = self.state.matches(scope);
-        let is_drill = matches!(event, Event::Drill { .. });
-        let epoch = self.record(event, author);
-        if is_drill {
-            // It promises nothing of work, so it asks the same of every mode.
-            let lapsed = &concerned & self.state.roster.lost();
-            let (count, waiting) = (concerned.len(), &concerned - &lapsed);
-            let verdict = StoredVerdict {
-                epoch,
-                concerned: count,
-                matched,
-                waiting,
-                lapsed,
-                ..StoredVerdict::default()
-            };
-            self.verdicts.insert(epoch, verdict);
-        } else {
-            self.await_answers(epoch, concerned, matched);
-        }
-
-        epoch
+    /// A drill promises nothing of work, so it asks the same of every mode.
+    pub fn await_drill(&mut self, epoch: Epoch, scope: &Scope) {
+        let roster = &self.state.roster;
+        let concerned = roster.concerned_by(scope);
+        let lapsed = &concerned & roster.lost();
+        let waiting = &concerned - &lapsed;
+        let described = |serial| {
+            let entry = roster.get(serial)?;
+            Some(format!("{}: {}", entry.spec.name, entry.trouble.as_ref()?))
+        };
+        let troubled = &waiting & roster.troubled();
+        let troubles =
+            troubled.iter().filter_map(described).take(limits::NAMES_PER_LISTED_VERDICT).collect();
+        let (concerned, matched) = (concerned.len(), self.state.matches(scope));
+        let verdict = StoredVerdict {
+            epoch,
+            concerned,
+            matched,
+            waiting,
+            lapsed,
+            troubles,
+            ..StoredVerdict::default()
+        };
+        self.verdicts.insert(epoch, verdict);
     }
 
     /// Starts the verdict of a record in this draft. A worker that joins in this write or later is not

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Config;
-use super::commands::{Command, Request};
+use super::commands::{Command, Request, Target};
 use super::shares::Pace;
 use super::writer::Queued;
 use crate::base::ids::Digest;
@@ -48,20 +48,21 @@ pub(super) struct Lane {
 impl Lane {
     /// With the time that the command takes from the queue's pace.
     pub fn of(request: &Request, state: &State, config: &Config) -> (Self, Duration) {
-        let (roster, root) = (&state.roster, Scope::root());
-        let scope = match &request.command {
-            Command::Restrict { scope, .. } | Command::Drill { scope } => scope,
-            _ => &root,
-        };
-        let notices = match request.command {
-            Command::Restrict { .. } | Command::Drill { .. } => {
-                let told = (&roster.concerned_by(scope) - roster.lost()).len();
-                told * (1 + (scope.as_str().len() + request.reason.len()) / BYTES_PER_NOTICE)
+        let roster = &state.roster;
+        let (scope, told) = match &request.command {
+            Command::Restrict { target: Target::Scope(scope), .. } | Command::Drill { scope } => {
+                (scope.clone(), roster.concerned_by(scope))
             }
-            _ => 0,
+            Command::Restrict { target: Target::Worker(name), .. } => {
+                let scope = Scope::of_worker(name);
+                (scope.clone(), roster.filed_under(&scope))
+            }
+            _ => (Scope::root(), Serials::default()),
         };
+        let notices = (&told - roster.lost()).len()
+            * (1 + (scope.as_str().len() + request.reason.len()) / BYTES_PER_NOTICE);
         let lane = Self {
-            breadth: roster.count_within(scope).checked_ilog10().map_or(0, |log| log + 1),
+            breadth: roster.count_within(&scope).checked_ilog10().map_or(0, |log| log + 1),
             depth: scope.covering().count(),
             first_segment: scope.covering().nth(1).unwrap_or_default().into(),
             credential: request.credential,

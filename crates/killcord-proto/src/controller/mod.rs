@@ -40,7 +40,7 @@ use std::time::Duration;
 pub use self::barriers::BarrierId;
 use self::barriers::{Barriers, Released, Waiter};
 pub use self::catch_up::{CatchUp, SharedFrames};
-pub use self::commands::{Command, NewToken, Outcome, Request};
+pub use self::commands::{Command, NewToken, Outcome, Request, Target};
 use self::contributors::Contributors;
 use self::pushes::Pushes;
 pub use self::reader::{Moment, Reader};

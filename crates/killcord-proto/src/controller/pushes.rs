@@ -102,7 +102,10 @@ impl Controller {
         for filed in self.state.ledger.recent_after(after) {
             let is_resume = matches!(filed.record.event, Event::Resume { .. });
             let owed = if is_resume { &mut resumed } else { &mut to_answer };
-            filed.scopes().for_each(|scope| *owed |= &self.state.roster.concerned_by(scope));
+            for scope in filed.scopes() {
+                *owed |= &self.state.roster.concerned_by(scope);
+                *owed |= &self.state.roster.filed_under(scope);
+            }
         }
         let (pushes, here) = (&mut self.pushes, self.sessions.subscribed());
         let free = &pushes.answered.admit(&(&to_answer & here))

@@ -110,6 +110,7 @@ fn draft_join(draft: &mut Draft, id: WorkerId, caller: Caller, join: &Join) {
         external_work_version: 0,
         inside: caller.supervisor.and_then(|outer| outer.spec.tree_secret_hash),
         kept_for_verdict: false,
+        trouble: None,
     });
 }
 

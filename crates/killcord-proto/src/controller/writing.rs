@@ -12,7 +12,7 @@ use super::writer::{Origin, Queued, Writer};
 use super::{Controller, Output, RequestId};
 
 use crate::base::problem::{Code, Problem};
-use crate::base::role::Permission;
+
 use crate::base::time::{BootTime, Now, millis};
 use crate::store::damage::Damage;
 
@@ -33,9 +33,11 @@ impl Controller {
             return self.respond(Origin::Request(id), Err(problem));
         }
         // Those who may not stop must not be able to fill the queue of those who may.
-        if let (Command::Restrict { scope, .. }, Ok(caller)) =
+        if let (Command::Restrict { target, .. }, Ok(caller)) =
             (&request.command, self.state.caller(request.credential))
-            && let Err(forbidden) = caller.require_on(Permission::Restrict, [scope])
+            && let Err(forbidden) = target
+                .resolve(caller)
+                .and_then(|_| self.state.require_format(request.command.format()))
         {
             return self.respond(Origin::Request(id), Err(forbidden));
         }

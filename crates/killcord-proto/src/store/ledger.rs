@@ -8,10 +8,12 @@ use imbl::OrdMap;
 
 use crate::base::head::Tip;
 use crate::base::ids::{Digest, Epoch, LedgerId};
+use crate::base::named::{self, Named};
 use crate::base::problem::{Code, Problem};
 use crate::base::restriction::{Restriction, RestrictionKind};
 use crate::base::scope::Scope;
 use crate::base::set::Epochs;
+use crate::base::spec::Spec;
 use crate::store::archive::{self, Archive};
 use crate::store::damage::Damage;
 use crate::store::firing::Firing;
@@ -58,6 +60,8 @@ pub struct Ledger {
     stops: Epochs,
     pauses: Epochs,
     in_force: Epochs,
+    /// The stops and pauses that go by a worker's name.
+    by_name: Epochs,
     /// By the epoch of the recovery.
     retired: OrdMap<Epoch, LedgerId>,
 }
@@ -65,7 +69,7 @@ pub struct Ledger {
 impl Ledger {
     pub(super) fn new() -> Self {
         let (archives, recent, by_id, on_scope, beneath_scope) = Default::default();
-        let (stops, pauses, in_force, retired) = Default::default();
+        let (stops, pauses, in_force, by_name, retired) = Default::default();
         let tip = Tip { epoch: Epoch(0), hash: Digest::ZERO };
         Self {
             archives,
@@ -77,6 +81,7 @@ impl Ledger {
             stops,
             pauses,
             in_force,
+            by_name,
             retired,
         }
     }
@@ -121,6 +126,9 @@ impl Ledger {
                 let is_stop = matches!(record.event, Event::Stop { .. });
                 if is_stop { &mut self.stops } else { &mut self.pauses }.insert(epoch);
                 self.in_force.insert(epoch);
+                if record.named().is_some() {
+                    self.by_name.insert(epoch);
+                }
                 self.by_id.insert(id, epoch);
                 if let Some(firing) = Firing::from_id(id) {
                     self.by_id.insert(&firing.alert, epoch);
@@ -240,12 +248,49 @@ impl Ledger {
         scopes: impl Iterator<Item = &'a Scope>,
         after: Epoch,
     ) -> impl Iterator<Item = Epoch> {
-        let mut lists = Vec::new();
+        self.merged_from(scopes, &[], after)
+    }
+
+    /// The records after `after` that may concern this worker, oldest first.
+    pub(crate) fn concerning(&self, spec: &Spec, after: Epoch) -> impl Iterator<Item = Epoch> {
+        self.merged_from(spec.interests(), &self.name_scopes(spec), after)
+    }
+
+    /// Those among them that go by its name.
+    pub(crate) fn naming(&self, spec: &Spec, after: Epoch) -> impl Iterator<Item = Epoch> {
+        self.merged_from(std::iter::empty(), &self.name_scopes(spec), after)
+    }
+
+    fn name_scopes(&self, spec: &Spec) -> Vec<Scope> {
+        if self.by_name.is_empty() {
+            return Vec::new();
+        }
+        named::names_of(&spec.name).map(Scope::of_worker).collect()
+    }
+
+    fn merged_from<'a, 's, I: Iterator<Item = &'s Scope>>(
+        &'a self,
+        scopes: I,
+        exactly: &[Scope],
+        after: Epoch,
+    ) -> impl Iterator<Item = Epoch> + use<'a, 's, I> {
+        let mut lists =
+            Vec::from_iter(exactly.iter().map(|it| self.on_scope.get(it.as_str(), after)));
         for scope in scopes.filter(|_| after < self.tip.epoch) {
             lists.extend(scope.covering().map(|above| self.on_scope.get(above, after)));
             lists.push(self.beneath_scope.get(scope.as_str(), after));
         }
         merged(lists)
+    }
+
+    pub(crate) fn by_name(&self) -> &Epochs {
+        &self.by_name
+    }
+
+    /// The scopes that decide who may see and lift the record at `epoch`, which is on `scope`.
+    pub(crate) fn audience(&self, epoch: Epoch, scope: &Scope) -> Vec<Scope> {
+        let record = self.by_name.contains(epoch).then(|| self.get(epoch)).flatten();
+        record.and_then(|it| it.named().map(Named::audience)).unwrap_or_else(|| vec![scope.clone()])
     }
 }
 

@@ -8,6 +8,8 @@ use super::state::State;
 use super::tokens::Tokens;
 use crate::base::format::Understands;
 use crate::base::ids::{Digest, Epoch};
+use crate::base::named::names_of;
+use crate::base::scope::Scope;
 
 use crate::base::restriction::{Restriction, RestrictionKind};
 
@@ -41,7 +43,7 @@ impl State {
     /// Whether the worker lacks more than `most` records. It reads none of them.
     pub(crate) fn is_far_behind(&self, spec: &Spec, after: Epoch, most: usize) -> bool {
         after.0.saturating_add(most as u64) < self.ledger.tip().epoch.0
-            && self.ledger.overlapping(spec.interests(), after).nth(most).is_some()
+            && self.ledger.concerning(spec, after).nth(most).is_some()
     }
 
     pub(crate) fn frame(&self, peer: Peer, spec: &Spec, after: Epoch, most: usize) -> Frame {
@@ -58,7 +60,7 @@ impl State {
     ) -> Frame {
         let mut frame =
             Frame { notices: Vec::new(), through: until, not_understood: None, is_full: false };
-        let epochs = self.ledger.overlapping(spec.interests(), after).take_while(|it| *it <= until);
+        let epochs = self.ledger.concerning(spec, after).take_while(|it| *it <= until);
         let mut cursor = self.ledger.cursor();
         for (looked_at, epoch) in epochs.enumerate() {
             if looked_at == most || cursor.archives_opened == ARCHIVES_PER_FRAME {
@@ -109,6 +111,11 @@ impl Filed {
     /// What the record means for this worker.
     fn notice(&self, spec: &Spec) -> Option<Notice> {
         let epoch = self.record.epoch;
+        if let Some((named, restriction)) = self.record.named().zip(self.restriction.as_deref()) {
+            let scope = spec.scopes.first().cloned().unwrap_or_else(Scope::root);
+            let own = Restriction { scope, ..restriction.clone() };
+            return named.reaches(spec).then(|| Notice::Restriction(own.into()));
+        }
         match &self.record.event {
             Event::Stop { scope, .. } | Event::Pause { scope, .. } => self
                 .restriction
@@ -116,8 +123,14 @@ impl Filed {
                 .filter(|_| spec.is_concerned_by(scope))
                 .map(Notice::Restriction),
             Event::Resume { lifts } => {
-                let heard =
-                    lifts.iter().zip(&self.lifted).filter(|(_, scope)| spec.is_concerned_by(scope));
+                let is_own_name = |scope: &Scope| {
+                    scope.is_of_a_worker()
+                        && names_of(&spec.name).any(|it| Scope::of_worker(it) == *scope)
+                };
+                let heard = lifts
+                    .iter()
+                    .zip(&self.lifted)
+                    .filter(|(_, scope)| spec.is_concerned_by(scope) || is_own_name(scope));
                 let lifts: Vec<_> = heard.map(|(lifted, _)| *lifted).collect();
                 (!lifts.is_empty()).then_some(Notice::Resume { epoch, lifts })
             }

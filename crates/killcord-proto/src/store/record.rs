@@ -11,6 +11,7 @@ use crate::base::format::Format;
 use crate::base::head::Tip;
 use crate::base::ids::{Digest, Epoch, LedgerId, TokenId};
 use crate::base::is_default;
+use crate::base::named::Named;
 use crate::base::restriction::{Restriction, RestrictionKind};
 use crate::base::role::{Allowance, Role};
 use crate::base::scope::{self, Scope};
@@ -28,10 +29,14 @@ pub enum Event {
         /// Overrides the workers' grace periods.
         #[serde(rename = "now", default, skip_serializing_if = "is_default")]
         skip_grace: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        worker: Option<Named>,
     },
     Pause {
         scope: Scope,
         id: Arc<str>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        worker: Option<Named>,
     },
     Resume {
         lifts: Vec<Epoch>,
@@ -84,6 +89,9 @@ impl Event {
     /// The oldest format in which a ledger may hold this.
     pub fn format(&self) -> Format {
         match self {
+            Self::Stop { worker: Some(_), .. } | Self::Pause { worker: Some(_), .. } => {
+                Format::MODES
+            }
             Self::TokenCreated { allow, .. } if !allow.is_empty() => Format::MODES,
             Self::Stop { .. }
             | Self::Pause { .. }
@@ -103,6 +111,8 @@ impl Event {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&match self {
+            Self::Stop { worker: Some(worker), .. } => format!("stop the worker {}", worker.name),
+            Self::Pause { worker: Some(worker), .. } => format!("pause the worker {}", worker.name),
             Self::Stop { scope, skip_grace: true, .. } => format!("stop {scope} at once"),
             Self::Stop { scope, .. } => format!("stop {scope}"),
             Self::Pause { scope, .. } => format!("pause {scope}"),
@@ -204,17 +214,33 @@ impl Record {
     /// The id and effect of a stop or a pause.
     pub fn restriction(&self) -> Option<(&Arc<str>, Restriction)> {
         let (kind, scope, id, skip_grace) = match &self.event {
-            Event::Stop { scope, id, skip_grace } => {
+            Event::Stop { scope, id, skip_grace, .. } => {
                 (RestrictionKind::Stop, scope, id, *skip_grace)
             }
-            Event::Pause { scope, id } => (RestrictionKind::Pause, scope, id, false),
+            Event::Pause { scope, id, .. } => (RestrictionKind::Pause, scope, id, false),
             _ => return None,
         };
         let reason = self.author.reason.clone();
+        let worker = self.named().map(|named| named.name.clone());
         Some((
             id,
-            Restriction { epoch: self.epoch, kind, scope: scope.clone(), reason, skip_grace },
+            Restriction {
+                epoch: self.epoch,
+                kind,
+                scope: scope.clone(),
+                reason,
+                skip_grace,
+                worker,
+            },
         ))
+    }
+
+    /// Whom it is for, if it is a stop or a pause by name.
+    pub(crate) fn named(&self) -> Option<&Named> {
+        match &self.event {
+            Event::Stop { worker, .. } | Event::Pause { worker, .. } => worker.as_ref(),
+            _ => None,
+        }
     }
 
     /// The id and scopes of the agent's token that this creates or changes.
@@ -236,7 +262,7 @@ impl Record {
     pub(crate) fn subject(&self) -> Option<(VerdictKind, Arc<str>, &Scope)> {
         match &self.event {
             Event::Stop { scope, id, .. } => Some((VerdictKind::Stop, id.clone(), scope)),
-            Event::Pause { scope, id } => Some((VerdictKind::Pause, id.clone(), scope)),
+            Event::Pause { scope, id, .. } => Some((VerdictKind::Pause, id.clone(), scope)),
             Event::Drill { scope } => {
                 Some((VerdictKind::Drill, format!("{:?}", self.hash).into(), scope))
             }

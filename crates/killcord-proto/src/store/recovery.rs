@@ -181,6 +181,7 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
         scope: Scope::root(),
         id: format!("recovery-{ledger}").into(),
         skip_grace: false,
+        worker: None,
     };
     let stop = Record::new(first.next(), recover.hash, at, event, author);
 
@@ -249,5 +250,6 @@ fn lost_roster(
         external_work_version: 0,
         inside: None,
         kept_for_verdict: false,
+        trouble: None,
     }
 }

@@ -4,12 +4,13 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use imbl::{HashMap, OrdMap};
+use imbl::{HashMap, OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Serial, TokenId, WorkerId};
 use crate::base::is_default;
 use crate::base::mode::Mode;
+use crate::base::named::{self, Named};
 use crate::base::scope::Scope;
 use crate::base::set::Serials;
 use crate::base::spec::Spec;
@@ -48,6 +49,9 @@ pub struct Entry {
     /// It is off the roster for new stops, and kept only while an older verdict names it.
     #[serde(rename = "spared", default, skip_serializing_if = "is_default")]
     pub kept_for_verdict: bool,
+    /// See [`crate::wire::Renewal::trouble`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trouble: Option<Arc<str>>,
 }
 
 impl Entry {
@@ -62,7 +66,7 @@ impl Entry {
 
     /// Whether it holds something that came with [`crate::base::format::Format::MODES`].
     pub(super) fn needs_modes(&self) -> bool {
-        self.spec.mode != Mode::Enforce
+        self.spec.mode != Mode::Enforce || self.trouble.is_some()
     }
 
     fn counts_against_token(&self) -> bool {
@@ -76,6 +80,9 @@ pub struct Roster {
     /// Read for every frame, at random, and never in order.
     by_id: HashMap<WorkerId, Arc<Entry>>,
     by_scope: ScopeIndex,
+    /// Under [`Scope::of_worker`] of its whole name.
+    by_name: OrdSet<(Scope, Serial)>,
+    troubled: Serials,
     lost: Serials,
     failing_open: Serials,
     observers: Serials,
@@ -112,6 +119,10 @@ impl Roster {
         }
         if !entry.kept_for_verdict {
             self.by_scope.set(serial, &entry.spec, true);
+            self.by_name.insert((Scope::of_worker(&entry.spec.name), serial));
+            if entry.trouble.is_some() {
+                self.troubled.insert(serial);
+            }
             if let Some(hash) = entry.spec.tree_secret_hash {
                 self.by_tree_secret.insert(hash, serial);
             }
@@ -131,6 +142,8 @@ impl Roster {
         self.observers.remove(serial);
         self.gateways.remove(serial);
         self.by_scope.set(serial, &entry.spec, false);
+        self.by_name.remove(&(Scope::of_worker(&entry.spec.name), serial));
+        self.troubled.remove(serial);
         if let Some(hash) = entry.spec.tree_secret_hash
             && self.by_tree_secret.get(&hash) == Some(&serial)
         {
@@ -165,6 +178,29 @@ impl Roster {
     /// The entries that a stop on `scope` would have to hear from.
     pub fn concerned_by(&self, scope: &Scope) -> Serials {
         self.by_scope.overlapping(scope)
+    }
+
+    /// The workers whose stops by name are filed under `scope`.
+    pub(crate) fn filed_under(&self, scope: &Scope) -> Serials {
+        if !scope.is_of_a_worker() {
+            return Serials::default();
+        }
+        let later = self.by_name.range((scope.clone(), Serial(0))..);
+        let alike = later.take_while(|(name, _)| name.as_str().starts_with(scope.as_str()));
+        let is_meant = |name: &Scope| named::names_of(name.as_str()).any(|it| it == scope.as_str());
+        alike.filter(|(name, _)| is_meant(name)).map(|(_, serial)| *serial).collect()
+    }
+
+    /// The entries that a stop on `scope`, or else by name, would have to hear from.
+    pub(crate) fn reached_by(&self, scope: &Scope, named: Option<&Named>) -> Serials {
+        let Some(named) = named else { return self.concerned_by(scope) };
+        let is_reached =
+            |serial: &Serial| self.get(*serial).is_some_and(|it| named.reaches(&it.spec));
+        self.filed_under(scope).iter().filter(is_reached).collect()
+    }
+
+    pub(crate) fn troubled(&self) -> &Serials {
+        &self.troubled
     }
 
     /// How many workers have a scope of their own at or beneath `scope`.

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Epoch, Serial};
+use crate::base::scope::Scope;
 use crate::base::set::Serials;
 use crate::base::time::micros;
 use crate::base::{is_default, limits};
@@ -109,6 +110,12 @@ pub struct StoredVerdict {
     /// Workers counted as stopped on somebody's word.
     #[serde(skip_serializing_if = "is_default")]
     pub forgotten: Vec<String>,
+    /// While it has matched nothing: the scopes most like its own that workers have lately used.
+    #[serde(skip_serializing_if = "is_default")]
+    pub near: Vec<Scope>,
+    /// For a drill: the first workers that had reported trouble, each with what it said.
+    #[serde(skip_serializing_if = "is_default")]
+    pub troubles: Vec<String>,
     /// A pause's verdict ends at its resume.
     #[serde(skip_serializing_if = "is_default")]
     pub ended: bool,
@@ -120,12 +127,19 @@ pub struct StoredVerdict {
 impl StoredVerdict {
     /// Rule 5: nothing is proved of a stop that an observer was there to ignore.
     pub fn reported_state(&self) -> VerdictState {
-        if self.observers.is_empty() { self.state() } else { VerdictState::Committed }
+        if !self.observers.is_empty() {
+            return VerdictState::Committed;
+        }
+        // A drill that found trouble fails, as one does that found a worker silent.
+        if self.troubles.is_empty() { self.state() } else { self.state().min(VerdictState::Fenced) }
     }
 
     /// Whether it holds something that came with [`crate::base::format::Format::MODES`].
     pub(super) fn needs_modes(&self) -> bool {
-        !self.failing_open.is_empty() || !self.observers.is_empty()
+        !(self.failing_open.is_empty()
+            && self.observers.is_empty()
+            && self.near.is_empty()
+            && self.troubles.is_empty())
     }
 
     /// Those whose lease's end would prove something.

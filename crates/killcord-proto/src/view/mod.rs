@@ -3,7 +3,7 @@
 mod reasons;
 mod stops;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use self::stops::Stops;
@@ -22,6 +22,8 @@ pub struct View {
     /// Those in force, oldest first. A pause leaves nothing behind once it is lifted.
     pauses: BTreeMap<Scope, Vec<Arc<Restriction>>>,
     paused_scopes: BTreeMap<Epoch, Scope>,
+    /// Where the stops and pauses on this worker's own names are kept.
+    own_names: BTreeSet<Scope>,
     agents: BTreeMap<TokenId, Arc<Agent>>,
     agents_by_hash: BTreeMap<Digest, Arc<Agent>>,
 }
@@ -34,6 +36,7 @@ impl View {
             stops: Stops::default(),
             pauses: BTreeMap::new(),
             paused_scopes: BTreeMap::new(),
+            own_names: BTreeSet::new(),
             agents: BTreeMap::new(),
             agents_by_hash: BTreeMap::new(),
         }
@@ -51,6 +54,13 @@ impl View {
     /// The caller applies notices in order and leaves none out.
     pub(crate) fn apply(&mut self, notice: &Notice) {
         match notice {
+            Notice::Restriction(named) if named.worker.is_some() => {
+                let scope = named.filed_under();
+                self.own_names.insert(scope.clone());
+                self.apply(&Notice::Restriction(
+                    Restriction { scope, worker: None, ..(**named).clone() }.into(),
+                ));
+            }
             Notice::Restriction(restriction) => match restriction.kind {
                 RestrictionKind::Stop => self.stops.add(restriction),
                 RestrictionKind::Pause => {
@@ -128,17 +138,19 @@ impl View {
             return Err(Refusal::UnknownAgent);
         }
         if let Some(stopped) =
-            covering(grant).find_map(|(scope, taken)| self.stops.refusal(scope, taken))
+            self.covering(grant).find_map(|(scope, taken)| self.stops.refusal(scope, taken))
         {
             return Err(stopped);
         }
-        let paused = covering(grant).filter_map(|(scope, _)| self.pauses.get(scope)?.last()).last();
+        let paused =
+            self.covering(grant).filter_map(|(scope, _)| self.pauses.get(scope)?.last()).last();
         paused.map_or(Ok(()), |pause| Err(pause.refusal()))
     }
 
     /// Whether a stop that refuses `grant` was given with `--now`.
     pub fn skips_grace(&self, grant: &Grant) -> bool {
-        covering(grant).any(|(scope, taken)| self.stops.last_without_grace(scope) > Some(taken))
+        self.covering(grant)
+            .any(|(scope, taken)| self.stops.last_without_grace(scope) > Some(taken))
     }
 
     /// A grant with all the scopes of `parents` at their old epochs, and `added` at this view's.
@@ -154,15 +166,17 @@ impl View {
             _ => Ok(()),
         };
         let mut scopes: Vec<_> = added.iter().map(|scope| (scope.clone(), self.epoch)).collect();
+        let mut taken = self.epoch;
         for parent in parents {
             if parent.is_blank() {
                 scopes.extend(parent.scopes().map(|scope| (scope.clone(), self.epoch)));
                 continue;
             }
             unless_ended(parent)?;
+            taken = parent.taken_here.map_or(taken, |older| older.min(taken));
             scopes.extend_from_slice(parent.stamped_scopes());
         }
-        let grant = Grant::new(self.ledger, scopes)?;
+        let grant = Grant::new(self.ledger, scopes)?.taken_by(taken);
         unless_ended(&grant)?;
         Ok(grant)
     }
@@ -184,19 +198,20 @@ impl View {
         let epoch = epoch.min(self.epoch);
         let inherited = parent.into_iter().flat_map(Grant::stamped_scopes).cloned();
         let added = added.iter().map(|scope| (scope.clone(), epoch));
-        let grant = Grant::new(self.ledger, inherited.chain(added))?;
+        let taken = parent.and_then(|parent| parent.taken_here).unwrap_or(epoch).min(epoch);
+        let grant = Grant::new(self.ledger, inherited.chain(added))?.taken_by(taken);
         match self.check(&grant) {
             Err(Refusal::Stopped { epoch: stop, .. }) if stop > epoch => Ok(grant),
             Err(refusal) if !refusal.is_held() => Err(refusal.into()),
             _ => Ok(grant),
         }
     }
-}
 
-/// Every scope that covers one of the grant's, with the epoch at which that one was taken.
-fn covering(grant: &Grant) -> impl Iterator<Item = (&str, Epoch)> {
-    grant
-        .stamped_scopes()
-        .iter()
-        .flat_map(|(scope, taken)| scope.covering().map(|above| (above, *taken)))
+    /// Every scope that covers one of the grant's, with the epoch at which that one was taken.
+    fn covering<'a>(&'a self, grant: &'a Grant) -> impl Iterator<Item = (&'a str, Epoch)> {
+        let scopes = grant.stamped_scopes().iter();
+        let names =
+            self.own_names.iter().filter_map(|name| Some((name.as_str(), grant.taken_here?)));
+        scopes.flat_map(|(scope, taken)| scope.covering().map(|above| (above, *taken))).chain(names)
+    }
 }

@@ -46,6 +46,7 @@ pub(super) struct ToControllerFields {
     #[serde(default)]
     marks: u64,
     margin_ms: Option<u64>,
+    trouble: Option<Arc<str>>,
     join: Option<Join>,
     answer: Option<Answer>,
     #[serde(default)]
@@ -66,6 +67,7 @@ impl TryFrom<ToControllerFields> for ToController {
                 head: fields.head,
                 external_work_version: fields.marks,
                 margin_ms: fields.margin_ms,
+                trouble: fields.trouble,
                 join: fields.join,
                 answer: fields.answer,
             })),
@@ -146,6 +148,7 @@ pub(super) struct NoticeFields {
     reason: Option<Arc<str>>,
     #[serde(default)]
     now: bool,
+    worker: Option<Arc<str>>,
     lifts: Option<Vec<Epoch>>,
     token: Option<TokenId>,
     name: Option<Arc<str>>,
@@ -165,6 +168,7 @@ impl TryFrom<NoticeFields> for Notice {
                 scope: required!(fields.scope),
                 reason: required!(fields.reason),
                 skip_grace: fields.now,
+                worker: fields.worker,
             })),
             NoticeType::Resume => Self::Resume { epoch, lifts: required!(fields.lifts) },
             NoticeType::Drill => Self::Drill { epoch },
@@ -268,6 +272,7 @@ mod tests {
             scope: scope.clone(),
             reason: "\"\n".into(),
             skip_grace: true,
+            worker: Some("a".into()),
         };
         let agent = Agent {
             epoch: Epoch(8),

@@ -56,6 +56,9 @@ pub struct Renewal {
     /// For metrics, sent once: what was left of the old lease when the last one arrived.
     #[serde(default, skip_serializing_if = "is_default")]
     pub margin_ms: Option<u64>,
+    /// Something that keeps the worker from its work, and that an operator has to mend.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trouble: Option<Arc<str>>,
     /// Sent until the worker knows that its entry exists.
     #[serde(default, skip_serializing_if = "is_default")]
     pub join: Option<Join>,
@@ -84,14 +87,23 @@ pub struct Answer {
     /// Those among them whose covered actions are still running.
     #[serde(default, skip_serializing_if = "is_default")]
     pub draining: Vec<Epoch>,
-    /// Recent ones that covered a scope that a live grant had added.
+    /// Recent ones that covered a scope that a grant had lately added.
     #[serde(default, skip_serializing_if = "is_default")]
     pub matched: Vec<Epoch>,
+    /// For the last one, if it covered none: the most alike of those scopes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub near: Option<Box<NearMiss>>,
     /// What is still running, for the operator.
     #[serde(default, skip_serializing_if = "is_default")]
     pub note: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub frozen: Option<Frozen>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NearMiss {
+    pub epoch: Epoch,
+    pub scopes: Vec<Scope>,
 }
 
 /// A supervisor's word for the guards inside its frozen tree, which cannot answer.
@@ -107,6 +119,11 @@ impl ToController {
     pub fn parse(frame: &str) -> Result<Self, String> {
         let message: Self = serde_json::from_str(frame).map_err(|error| error.to_string())?;
         let answer = match &message {
+            Self::Renew(renewal)
+                if renewal.trouble.as_ref().is_some_and(|it| it.len() > limits::NOTE_BYTES) =>
+            {
+                return Err(format!("`trouble` is over {} bytes long", limits::NOTE_BYTES));
+            }
             Self::Renew(renewal) => renewal.answer.as_ref(),
             Self::Answer { answer, .. } => Some(answer),
             Self::Goodbye { .. } => None,
@@ -126,6 +143,7 @@ impl Answer {
             .map_or((0, 0), |frozen| (frozen.pauses.len(), frozen.guards.len()));
         self.draining.len().max(self.matched.len()).max(pauses) <= limits::EPOCHS_PER_ANSWER
             && guards <= limits::GUARDS_PER_TREE
+            && self.near.as_ref().is_none_or(|near| near.scopes.len() <= limits::NEAR_SCOPES)
             && self.note.as_ref().is_none_or(|note| note.len() <= limits::NOTE_BYTES)
     }
 }

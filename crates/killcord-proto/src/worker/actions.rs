@@ -101,9 +101,15 @@ impl Actions {
         if restrictions.is_empty() || self.running.is_empty() {
             return;
         }
+        let root = Scope::root();
         let mut by_scope = BTreeMap::<&str, Vec<&Restriction>>::new();
         for restriction in restrictions {
-            by_scope.entry(restriction.scope.as_str()).or_default().push(restriction);
+            let scope = if restriction.worker.is_some() {
+                root.as_str()
+            } else {
+                restriction.scope.as_str()
+            };
+            by_scope.entry(scope).or_default().push(restriction);
         }
         for (slot, action) in &mut self.running {
             let above = action.grant.scopes().flat_map(Scope::covering);

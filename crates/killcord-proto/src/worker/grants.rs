@@ -41,7 +41,12 @@ impl Worker {
         {
             grant = Grant::new(view.ledger(), added.iter().map(|it| (it.clone(), view.epoch())))?;
         }
-        Ok(parents.fold(grant, |grant, parent| grant.joined_with(parent).unwrap_or(grant)))
+        let mut taken = self.ledger.epoch();
+        for parent in parents {
+            taken = parent.taken_here.map_or(taken, |older| older.min(taken));
+            grant = grant.joined_with(parent).unwrap_or(grant);
+        }
+        Ok(grant.taken_by(taken))
     }
 
     /// For a worker without a view. It is held until [`Worker::fill_in`] has been given it.
@@ -57,15 +62,15 @@ impl Worker {
     /// would have refused one that was asked for then.
     pub fn fill_in(&self, blank: &Grant) -> Option<Grant> {
         let view = self.ledger.view()?;
-        let at =
-            |epoch| Grant::new(view.ledger(), blank.scopes().map(|it| (it.clone(), epoch))).ok();
-        let (now, void) = (at(view.epoch())?, at(Epoch(0))?);
-        let with_ticket = self.inherited.as_ref().map_or(Ok(now.clone()), |it| now.joined_with(it));
-        match (with_ticket, self.stop_covering(&now)) {
-            (Err(_), _) => self.inherited.clone(),
-            (Ok(_), Some(_)) => Some(void),
-            (Ok(grant), None) => Some(grant),
-        }
+        let at = |epoch| {
+            let grant = Grant::new(view.ledger(), blank.scopes().map(|it| (it.clone(), epoch)));
+            let joined =
+                self.inherited.iter().fold(grant, |grant, ticket| grant?.joined_with(ticket));
+            // Only a ticket from another ledger fails to join, and that refuses the work by itself.
+            joined.ok().or_else(|| self.inherited.clone()).map(|grant| grant.taken_by(epoch))
+        };
+        let is_refused = self.stop_covering(&at(view.epoch())?).is_some();
+        at(if is_refused { Epoch(0) } else { view.epoch() })
     }
 
     pub fn derive(&self, parent: &Grant, scope: Scope) -> Result<Grant, GrantError> {
@@ -138,18 +143,18 @@ impl Worker {
         lowered.unwrap_or_else(|| ticket.clone())
     }
 
-    /// Notes a live grant, so that a stop on a scope that it added is known to match. Returns
+    /// Notes a grant, so that a stop on a scope that it added is known to match. Returns
     /// whether it added any, and so is owed a call of [`Worker::untrack_grant`].
     pub fn track_grant(&mut self, grant: &Grant) -> bool {
         let adds_scopes = grant.stamped_scopes().len() > self.spec.scopes.len();
         if adds_scopes {
-            self.live_grants.add(grant);
+            self.used_scopes.add(grant);
             self.observe_unheard(grant);
         }
         adds_scopes
     }
 
     pub fn untrack_grant(&mut self, grant: &Grant) {
-        self.live_grants.remove(grant);
+        self.used_scopes.remove(grant);
     }
 }

@@ -14,16 +14,17 @@ mod grants;
 mod lease;
 mod ledger_copy;
 mod link;
-mod live_grants;
 mod membership;
 mod modes;
 mod nested;
 mod observer;
 mod replies;
+mod used_scopes;
 mod work;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::actions::ActionId;
 pub(crate) use self::actions::ActionKind;
@@ -32,19 +33,21 @@ use self::external_work::ExternalWork;
 use self::lease::Lease;
 use self::ledger_copy::LedgerCopy;
 use self::link::{Due, Link};
-use self::live_grants::LiveGrants;
 use self::membership::{Membership, Phase};
 use self::nested::NestedGuards;
 pub use self::observer::Observed;
 use self::observer::Observer;
+use self::used_scopes::UsedScopes;
 use crate::base::format::Understands;
 use crate::base::grant::Grant;
 use crate::base::ids::{Epoch, WorkerId};
-use crate::base::limits;
 use crate::base::problem::Problem;
 use crate::base::spec::Spec;
 use crate::base::time::BootTime;
+use crate::base::{limits, text};
 use crate::wire::{Renewal, ToController};
+
+const TROUBLE_LASTS: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Output {
@@ -77,7 +80,7 @@ pub struct Worker {
     membership: Membership,
     ledger: LedgerCopy,
     actions: Actions,
-    live_grants: LiveGrants,
+    used_scopes: UsedScopes,
     external_work: ExternalWork,
     nested: NestedGuards,
     observer: Observer,
@@ -85,6 +88,8 @@ pub struct Worker {
     link: Link,
     /// Why the last renewal was refused, until one is served.
     unavailable_reason: Option<Problem>,
+    /// See [`Renewal::trouble`]. It is reported until then.
+    trouble: Option<(Arc<str>, BootTime)>,
     /// Goodbyes are sent again once for each renewal, and not for each farewell.
     goodbyes_in_flight: BTreeSet<WorkerId>,
     /// Set when an answer may now claim more than the last one did.
@@ -106,12 +111,13 @@ impl Worker {
             membership,
             ledger: LedgerCopy::new(),
             actions: Actions::default(),
-            live_grants: LiveGrants::default(),
+            used_scopes: UsedScopes::default(),
             external_work: ExternalWork::new(has_external_work),
             nested: NestedGuards::default(),
             observer: Observer::default(),
             is_mode_confirmed: false,
             unavailable_reason: None,
+            trouble: None,
             goodbyes_in_flight: BTreeSet::new(),
             answer_due: false,
             outputs: VecDeque::new(),
@@ -170,6 +176,17 @@ impl Worker {
     /// Whether the view holds all that was committed before `renew_now` returned `number`.
     pub fn has_been_served(&self, number: u64) -> bool {
         self.lease.last_served() >= number
+    }
+
+    /// Shows it in `status`, and fails drills, until a while after the last call. Each change is a
+    /// write, so the first text stays meanwhile.
+    pub fn report_trouble(&mut self, what: &str, now: BootTime) {
+        let present = self.trouble.take().filter(|(_, until)| now < *until).map(|(text, _)| text);
+        if present.is_none() {
+            self.link.ask_now();
+        }
+        let text = present.unwrap_or_else(|| text::cut(what, limits::NOTE_BYTES).into());
+        self.trouble = Some((text, now + TROUBLE_LASTS));
     }
 
     /// Whether it has ever had a whole view.
@@ -242,6 +259,7 @@ impl Worker {
         if self.has_left() {
             return None;
         }
+        self.used_scopes.sweep_if_due(now);
         if std::mem::take(&mut self.answer_due)
             && self.link.is_up()
             && let Some(answer) = self.answer()
@@ -280,6 +298,7 @@ impl Worker {
             head,
             external_work_version: self.external_work.version(),
             margin_ms: self.lease.take_margin_ms(),
+            trouble: self.trouble.clone().filter(|(_, until)| now < *until).map(|(text, _)| text),
             join: self.membership.join(&self.spec, self.external_work.is_declared()),
             answer: self.answer(),
         };

@@ -145,7 +145,7 @@ impl Worker {
         let has_moved = self.ledger.start_on(lineage);
         if has_moved {
             self.lease.give_up();
-            self.live_grants.forget_matches();
+            self.used_scopes.forget_matches();
             self.actions.uncover(|_, _| true);
         }
         has_moved
@@ -157,7 +157,7 @@ impl Worker {
         let is_complete = self.ledger.apply(update, |notice, view| match notice {
             Notice::Restriction(restriction) => {
                 restrictions.push(restriction.clone());
-                self.live_grants.note_match(restriction);
+                self.used_scopes.note_match(restriction);
                 self.answer_due = true;
             }
             Notice::Resume { lifts, .. } => lifted.extend(lifts),
@@ -167,6 +167,9 @@ impl Worker {
                 self.answer_due = true;
             }
         });
+        if let Some(last) = restrictions.last() {
+            self.used_scopes.note_if_missed(last);
+        }
         self.actions.cover(&restrictions, update.head.ledger);
         self.observe_covered(&restrictions);
         if !lifted.is_empty() {

@@ -118,7 +118,8 @@ impl Worker {
             tip,
             applied,
             draining: outstanding.draining.range(..=applied).copied().collect(),
-            matched: self.live_grants.matched(),
+            matched: self.used_scopes.matched(),
+            near: self.used_scopes.near(),
             note: (!note.is_empty()).then(|| text::cut(&note, limits::NOTE_BYTES).to_owned()),
             frozen: speaks_for_guards
                 .then(|| Frozen { pauses, guards: guards.iter().copied().collect() }),

@@ -9,7 +9,10 @@ fn fire(fleet: &mut Fleet, labels: &str, started: u64) -> Outcome {
     let firing = Firing::new(Digest::of(labels), WallTime::from_unix(Duration::from_secs(started)));
     let (kind, id) = (RestrictionKind::Stop, firing.to_string().into());
     fleet
-        .command("admin", Command::Restrict { kind, scope: scope("prod"), id, skip_grace: false })
+        .command(
+            "admin",
+            Command::Restrict { kind, target: scope("prod").into(), id, skip_grace: false },
+        )
         .unwrap()
 }
 

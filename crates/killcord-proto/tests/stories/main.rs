@@ -11,6 +11,7 @@ mod late_proofs;
 mod long_views;
 mod lost_history;
 mod modes;
+mod names;
 mod notes;
 mod pauses;
 mod promptness;
@@ -22,6 +23,7 @@ mod rule_4_duplicates;
 mod rule_5_proof;
 mod tokens;
 mod trees;
+mod used_scopes;
 
 mod prelude {
     pub use std::sync::Arc;
@@ -34,7 +36,7 @@ mod prelude {
     pub use killcord_proto::base::refusal::{GrantError, Refusal};
     pub use killcord_proto::base::restriction::RestrictionKind;
     pub use killcord_proto::base::spec::Spec;
-    pub use killcord_proto::controller::{Command, Config, NewToken, Outcome};
+    pub use killcord_proto::controller::{Command, Config, NewToken, Outcome, Target};
     pub use killcord_proto::store::roster::Presence;
     pub use killcord_proto::store::rows::{Key, Row, Write};
     pub use killcord_proto::store::verdict::{VerdictState, WorkerState};

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 
 fn named(kind: RestrictionKind, on: &str) -> Command {
-    Command::Restrict { kind, scope: scope(on), id: "incident".into(), skip_grace: false }
+    Command::Restrict { kind, target: scope(on).into(), id: "incident".into(), skip_grace: false }
 }
 
 #[test]

@@ -238,7 +238,7 @@ fn an_answer_claims_no_stop_whose_running_work_it_has_no_room_to_list() {
 }
 
 #[test]
-fn a_stop_matches_a_scope_that_a_grant_added_only_while_that_grant_lives() {
+fn a_stop_matches_a_scope_that_a_grant_added_however_long_that_grant_lives() {
     let mut fleet = Fleet::running(&["a"]);
     let whole = fleet.grant("a").grant;
     assert!(!fleet.act("a", |worker| worker.track_grant(&whole)));
@@ -247,6 +247,7 @@ fn a_stop_matches_a_scope_that_a_grant_added_only_while_that_grant_lives() {
     fleet.act("a", |worker| assert!(worker.track_grant(&email) && worker.track_grant(&email)));
     for is_alive in [true, false] {
         fleet.act("a", |worker| worker.untrack_grant(&email));
+        fleet.pass(Duration::from_secs(630));
         let (right, wrong) = (fleet.stop("tools/email"), fleet.stop("tools/mail"));
         assert_eq!((fleet.report(right).matched, fleet.report(wrong).matched), (is_alive, false));
     }

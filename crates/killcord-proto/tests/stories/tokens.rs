@@ -99,8 +99,12 @@ fn no_error_names_a_scope_that_the_token_may_not_see() {
     fleet.create_token("theirs", Role::Worker, &["tenants/acme"]);
     fleet.join(Spec { scopes: vec![scope("tenants/acme")], ..Fleet::spec("worker") });
     let kind = RestrictionKind::Stop;
-    let stop_on =
-        |on| Command::Restrict { kind, scope: scope(on), id: "a".into(), skip_grace: false };
+    let stop_on = |on| Command::Restrict {
+        kind,
+        target: scope(on).into(),
+        id: "a".into(),
+        skip_grace: false,
+    };
     let stop = fleet.record(stop_on("tenants/acme"));
 
     let commands = [
@@ -135,4 +139,19 @@ fn rotating_a_token_closes_none_of_its_entries() {
     let (name, secret_hash) = ("workers".into(), Digest::of("new"));
     fleet.record(Command::RotateToken { name, secret_hash, overlap: 10 * LEASE });
     assert_eq!(presence(&fleet, "a"), Some(Presence::Open));
+}
+
+#[test]
+fn an_operator_may_forget_only_with_that_allowance_and_within_its_scopes() {
+    use killcord_proto::base::role::{Allowance, Role};
+    let mut fleet = Fleet::running(&["a"]);
+    fleet.create_token("plain", Role::Operator, &[]);
+    fleet.create_token_allowing("narrow", Role::Operator, &["test"], &[Allowance::Forget]);
+    fleet.create_token_allowing("allowed", Role::Operator, &[], &[Allowance::Forget]);
+    fleet.crash("a");
+    fleet.pass(3 * LEASE);
+    let forget = Command::Forget { serials: vec![fleet.entry("a").unwrap().serial] };
+    let outcomes =
+        ["plain", "narrow", "allowed"].map(|it| fleet.command(it, forget.clone()).is_ok());
+    assert_eq!(outcomes, [false, false, true]);
 }

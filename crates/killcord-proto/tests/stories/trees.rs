@@ -95,7 +95,12 @@ fn a_stop_allows_the_declared_grace_and_is_not_fenced_during_it() {
 fn a_stop_that_skips_grace_kills_at_once_but_not_the_trees_begun_after_its_resume() {
     let mut fleet = a_tree(GRACE);
     let (kind, scope) = (RestrictionKind::Stop, scope("prod"));
-    let stop = fleet.record(Command::Restrict { kind, scope, id: "now".into(), skip_grace: true });
+    let stop = fleet.record(Command::Restrict {
+        kind,
+        target: scope.into(),
+        id: "now".into(),
+        skip_grace: true,
+    });
     assert_eq!(fleet.verdict(stop), VerdictState::Stopped);
     fleet.resume(stop);
     fleet.join(Start { role: Role::Supervisor, ..fleet.worker("run").spec().clone().into() });

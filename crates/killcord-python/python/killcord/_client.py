@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from killcord._errors import Invalid, Unreachable
-from killcord._native import _Api
+from killcord._native import _Api, segment
 
 Json = dict[str, Any]
 
@@ -17,6 +17,8 @@ _LOG = logging.getLogger("killcord")
 # Time, after the last lease ends, for the verdict to be stored and fetched.
 _SLACK = 2.0
 _MOST_PER_REQUEST = 1000
+# How the scope of a stop on a worker's name begins.
+BY_NAME = "@worker/"
 
 
 class Client:
@@ -30,6 +32,7 @@ class Client:
         scope: str | None = None,
         *,
         all: bool = False,
+        worker: str | None = None,
         reason: str | None = None,
         id: str | None = None,
         now: bool = False,
@@ -40,21 +43,20 @@ class Client:
         The verdict is that one stop's history, and stays `stopped` after a resume. To learn whether
         the work is stopped now, call `is_stopped`.
         """
-        return self._hold(
-            "stop", {"scope": scope, "all": all, "reason": reason, "now": now}, id, timeout
-        )
+        return self._hold("stop", _target(scope, all, worker) | {"reason": reason, "now": now}, id, timeout)
 
     def pause(
         self,
         scope: str | None = None,
         *,
         all: bool = False,
+        worker: str | None = None,
         reason: str | None = None,
         id: str | None = None,
         timeout: float | None = None,
     ) -> Json:
         """Like `stop`, but the work goes on after the resume."""
-        return self._hold("pause", {"scope": scope, "all": all, "reason": reason}, id, timeout)
+        return self._hold("pause", _target(scope, all, worker) | {"reason": reason}, id, timeout)
 
     def is_stopped(
         self, scope: str | None = None, *, all: bool = False, allow_unmatched: bool = False
@@ -77,15 +79,18 @@ class Client:
         scope: str | int | None = None,
         *,
         all: bool = False,
+        worker: str | None = None,
         epoch: int | Iterable[int] | None = None,
         reason: str | None = None,
     ) -> list[int]:
-        """Lifts what was placed on exactly `scope`, on everything, or at `epoch`.
+        """Lifts what was placed on exactly `scope`, on everything, on `worker`, or at `epoch`.
 
         A number in place of the scope is an epoch. Returns the epochs that were lifted.
         """
-        if (scope is not None) + all + (epoch is not None) != 1 or scope == "*":
-            raise Invalid("give one of a scope, `all=True` or `epoch`")
+        if all + sum(it is not None for it in (scope, worker, epoch)) != 1 or scope == "*":
+            raise Invalid("give one of a scope, `all=True`, `worker` or `epoch`")
+        if worker is not None:
+            scope = BY_NAME + segment(worker.strip())
         if isinstance(scope, bool) or not isinstance(scope, str | int | None):
             raise Invalid(f"{scope!r} is neither a scope nor an epoch; several go in `epoch=`")
         if isinstance(scope, int):
@@ -178,6 +183,11 @@ class Client:
 
     def _post(self, route: str, body: Json) -> Json:
         return dict(json.loads(self._api.post(route, json.dumps(body), 0.0)))
+
+
+def _target(scope: str | None, all: bool, worker: str | None) -> Json:
+    # An older controller refuses a field that it does not know, even an empty one.
+    return {"scope": scope, "all": all} | ({} if worker is None else {"worker": worker})
 
 
 def _awaited(verdict: Json) -> int:

@@ -45,7 +45,7 @@ impl Fleet {
     pub fn restriction(&mut self, kind: RestrictionKind, on: &str) -> Command {
         self.commands += 1;
         let id = self.commands.to_string().into();
-        Command::Restrict { kind, scope: scope(on), id, skip_grace: false }
+        Command::Restrict { kind, target: scope(on).into(), id, skip_grace: false }
     }
 
     #[track_caller]

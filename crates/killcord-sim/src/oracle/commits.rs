@@ -13,7 +13,9 @@ use killcord_proto::store::rows::{Change, Key, Row, Write};
 use killcord_proto::store::tokens::Token;
 use killcord_proto::store::verdict::VerdictState;
 
-use super::{Forgotten, History, Judged, Kind, Oracle, Placed, covers, scope_of_secret};
+use super::{
+    Forgotten, History, Judged, Kind, Oracle, Placed, covers, scope_of_name, scope_of_secret,
+};
 use crate::process::Process;
 use crate::require;
 use crate::store::Store;
@@ -84,13 +86,31 @@ impl Oracle {
         self.chain.insert(epoch, record.hash);
         match &record.event {
             Event::Recover { .. } => self.recovered(),
-            Event::Stop { scope, id, .. } | Event::Pause { scope, id } => {
+            Event::Stop { scope, id, worker, .. } | Event::Pause { scope, id, worker } => {
                 let is_new = self.placed.values().all(|other| !other.answers_to(id));
                 require!(is_new, "rule 4: {id} was committed twice");
                 let is_stop = matches!(record.event, Event::Stop { .. });
                 let kind = if is_stop { Kind::Stop } else { Kind::Pause };
-                let placed = self.placing(kind, vec![scope.as_str().into()], commit.now);
+                let on =
+                    worker.as_ref().map_or(scope.as_str().into(), |it| scope_of_name(&it.name));
+                let is_beyond_its_sender = worker.as_ref().is_some_and(|worker| {
+                    let named = commit
+                        .processes
+                        .iter()
+                        .map(|it| it.machine.spec())
+                        .filter(|it| it.name == *worker.name);
+                    let mut own = named.flat_map(|spec| &spec.scopes);
+                    !worker.within.is_empty()
+                        && !own.any(|own| {
+                            worker.within.iter().any(|it| covers(it.as_str(), own.as_str()))
+                        })
+                });
+                let scopes = if is_beyond_its_sender { Vec::new() } else { vec![on] };
+                let placed = self.placing(kind, scopes, commit.now);
                 let is_concerned = |entry: &&Entry| {
+                    if let Some(worker) = worker {
+                        return entry.spec.name == *worker.name;
+                    }
                     let mut interests = entry.spec.interests().map(|own| own.as_str());
                     interests.any(|own| covers(own, scope.as_str()) || covers(scope.as_str(), own))
                 };

@@ -45,6 +45,11 @@ pub fn scope_of_secret(secret: Digest) -> Arc<str> {
     format!("!{secret}").into()
 }
 
+/// All that a worker does has this as a scope, and a ticket does not.
+pub fn scope_of_name(name: &str) -> Arc<str> {
+    format!("?{name}").into()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Stop,

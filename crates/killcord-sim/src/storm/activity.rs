@@ -7,7 +7,7 @@ use killcord_proto::base::mode::Mode;
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::spec::Spec;
-use killcord_proto::base::ticket;
+
 use killcord_proto::base::time::millis;
 use killcord_sim::event::Party;
 use killcord_sim::oracle::Judged;
@@ -220,9 +220,7 @@ impl Storm<'_> {
         let Some((queued, held)) = self.random.choice(&self.queue).cloned() else {
             return Ok(None);
         };
-        let grant =
-            ticket::decode(&ticket::encode(&held.grant)).map_err(|error| error.to_string())?;
-        let redeemed = self.world.redeem(index, &Held { grant, ..held })?;
+        let redeemed = self.world.redeem(index, &held)?;
         let is_old = self.world.now > queued + Duration::from_secs(60);
         self.reach_if(redeemed.is_some() && is_old, "work: ticket redeemed after a minute");
         Ok(redeemed)

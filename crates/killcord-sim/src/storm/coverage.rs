@@ -45,6 +45,8 @@ pub const MUST_REACH: &[&str] = &[
     "record: recover",
     "record: resume",
     "record: stop",
+    "record: stop, by name",
+    "record: pause, by name",
     "record: token created",
     "record: token revoked",
     "record: token rotated",
@@ -79,6 +81,8 @@ pub const MUST_REACH: &[&str] = &[
 /// No catch-all, so that a new kind of record has to be named here, and so reached.
 fn name(event: &Recorded) -> &'static str {
     match event {
+        Recorded::Stop { worker: Some(_), .. } => "record: stop, by name",
+        Recorded::Pause { worker: Some(_), .. } => "record: pause, by name",
         Recorded::Stop { .. } => "record: stop",
         Recorded::Pause { .. } => "record: pause",
         Recorded::Resume { .. } => "record: resume",

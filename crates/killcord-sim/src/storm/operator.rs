@@ -8,7 +8,7 @@ use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::role::{Allowance, Role};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
-use killcord_proto::controller::{Command, NewToken};
+use killcord_proto::controller::{Command, NewToken, Target};
 use killcord_proto::store::firing::Firing;
 use killcord_proto::store::record::Event as Recorded;
 use killcord_proto::store::roster::{Entry, Presence};
@@ -92,9 +92,16 @@ impl Storm<'_> {
             (Pause, false),
         ]);
         let (scope, id) = (self.any_scope(), format!("id-{}", self.commands.len()).into());
-        let command = Command::Restrict { kind, scope, id, skip_grace };
         let sender =
             self.pick(&["admin", "admin", "admin", "admin", STOPPERS_TOKEN, WORKERS_TOKEN]);
+        let mut target = Target::Scope(scope);
+        if sender == "admin"
+            && self.random.usize(..5) == 0
+            && let Some(process) = self.random.choice(&self.world.processes)
+        {
+            target = Target::Worker(process.machine.spec().name.as_str().into());
+        }
+        let command = Command::Restrict { kind, target, id, skip_grace };
         self.commands.push(command.clone());
         self.send_command(self.secret_of(sender).unwrap_or(*ADMIN), command);
     }
@@ -105,7 +112,7 @@ impl Storm<'_> {
         let id = Firing::new(Digest::of("runaway"), started).to_string().into();
         let (kind, scope) = (RestrictionKind::Stop, scope(TOOLS[2]));
         self.reach("operator: an alert fires");
-        self.repeatable(Command::Restrict { kind, scope, id, skip_grace: false });
+        self.repeatable(Command::Restrict { kind, target: scope.into(), id, skip_grace: false });
     }
 
     fn repeatable(&mut self, command: Command) {

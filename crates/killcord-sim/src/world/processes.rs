@@ -1,6 +1,7 @@
 //! What a worker's process does with an event.
 
 use killcord_proto::base::ids::Digest;
+use killcord_proto::base::ticket;
 use killcord_proto::tree::switch::Order;
 use killcord_proto::wire::ToController;
 use killcord_proto::worker::{Output, Setup, Worker};
@@ -22,8 +23,8 @@ impl World {
             Role::Nested(supervisor) => {
                 let outer = &self.processes[supervisor];
                 let tree = outer.tree.as_ref().filter(|tree| tree.is_acting());
-                inherited =
-                    Some(tree.ok_or("only a running tree starts a guard")?.held.grant.clone());
+                let grant = &tree.ok_or("only a running tree starts a guard")?.held.grant;
+                inherited = ticket::decode(&ticket::encode(grant)).ok();
                 secret = outer.machine.spec().tree_secret_hash.expect("it is a supervisor");
                 clock = outer.clock;
                 spec.mode = outer.mode();

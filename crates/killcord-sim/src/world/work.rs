@@ -4,13 +4,18 @@ use killcord_proto::base::grant::Grant;
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::refusal::{GrantError, Refusal};
 use killcord_proto::base::scope::Scope;
+use killcord_proto::base::ticket;
 
 use super::World;
-use crate::oracle::{Judged, Origin, scope_of_secret};
+use crate::oracle::{Judged, Origin, scope_of_name, scope_of_secret};
 use crate::process::{Action, Held, Place, Role};
 
 /// A grant unless it was refused, or else a violation.
 type Taken = Result<Option<Held>, String>;
+
+fn in_ticket(origin: &Origin) -> Origin {
+    origin.iter().filter(|(scope, _)| !scope.starts_with(&*scope_of_name(""))).cloned().collect()
+}
 
 impl World {
     fn origin_now<'a>(&self, scopes: impl IntoIterator<Item = &'a Scope>) -> Origin {
@@ -23,8 +28,9 @@ impl World {
         let mut origin = self.origin_now(&process.machine.spec().scopes);
         if let Role::Nested(supervisor) = process.role {
             let tree = self.processes[supervisor].tree.as_ref().expect("it started the guard");
-            origin.extend(tree.held.origin.clone());
+            origin.extend(in_ticket(&tree.held.origin));
         }
+        origin.push((scope_of_name(&process.machine.spec().name), self.oracle.moment));
         origin
     }
 
@@ -38,8 +44,12 @@ impl World {
     }
 
     pub fn redeem(&mut self, index: usize, ticket: &Held) -> Taken {
-        let origin = [ticket.origin.clone(), self.own_origin(index)].concat();
-        self.judge_grant(index, self.processes[index].machine.redeem(&ticket.grant), origin)
+        let origin = [in_ticket(&ticket.origin), self.own_origin(index)].concat();
+        let grant =
+            ticket::decode(&ticket::encode(&ticket.grant)).map_err(|error| error.to_string())?;
+        let process = &self.processes[index];
+        let grant = process.machine.within_view(&grant, process.clock.read(self.now));
+        self.judge_grant(index, process.machine.redeem(&grant), origin)
     }
 
     /// A gateway's grant for an agent whose token has these scopes.

@@ -7,6 +7,7 @@ mod tokens;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::restrictions::Target;
 use super::draft::Draft;
 use crate::api::Resumed;
 use crate::base::format::Format;
@@ -20,7 +21,7 @@ use crate::store::record::Author;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Command {
-    Restrict { kind: RestrictionKind, scope: Scope, id: Arc<str>, skip_grace: bool },
+    Restrict { kind: RestrictionKind, target: Target, id: Arc<str>, skip_grace: bool },
     Resume { epochs: Vec<Epoch> },
     Drill { scope: Scope },
     CreateToken { token: NewToken, secret_hash: Digest },
@@ -41,8 +42,9 @@ pub struct NewToken {
 
 impl Command {
     /// The oldest format of ledger on which it may be given.
-    fn format(&self) -> Format {
+    pub(super) fn format(&self) -> Format {
         match self {
+            Self::Restrict { target: Target::Worker(_), .. } => Format::MODES,
             Self::CreateToken { token, .. } if !token.allow.is_empty() => Format::MODES,
             Self::Restrict { .. }
             | Self::Resume { .. }
@@ -119,8 +121,8 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
     }
     state.require_format(command.format())?;
     let decision = match command {
-        Command::Restrict { kind, scope, id, skip_grace } => {
-            restrictions::restrict(draft, caller, *kind, scope, id, *skip_grace, author)
+        Command::Restrict { kind, target, id, skip_grace } => {
+            restrictions::restrict(draft, caller, *kind, target, id, *skip_grace, author)
         }
         Command::Resume { epochs } => restrictions::resume(draft, caller, epochs, author),
         Command::Drill { scope } => restrictions::drill(draft, caller, scope, author),

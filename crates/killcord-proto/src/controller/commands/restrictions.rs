@@ -7,6 +7,7 @@ use super::{Decision, Outcome, require_count};
 use crate::api::Resumed;
 use crate::base::ids::Epoch;
 use crate::base::limits;
+use crate::base::named::Named;
 use crate::base::problem::{Code, Problem};
 use crate::base::restriction::RestrictionKind;
 use crate::base::role::Permission;
@@ -18,19 +19,50 @@ use crate::store::firing::Firing;
 use crate::store::ledger::no_restriction_at;
 use crate::store::record::{Author, Event};
 
+/// What a stop or a pause is placed on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Scope(Scope),
+    Worker(Arc<str>),
+}
+
+impl Target {
+    /// What its record would hold, if the caller may place it.
+    pub(crate) fn resolve(&self, caller: Caller) -> Result<(Scope, Option<Named>), Problem> {
+        match self {
+            Self::Scope(scope) => {
+                caller.require_on(Permission::Restrict, [scope])?;
+                Ok((scope.clone(), None))
+            }
+            Self::Worker(name) => {
+                caller.require(Permission::Restrict)?;
+                let named = Named { name: name.clone(), within: caller.token.scopes.clone() };
+                Ok((Scope::of_worker(name), Some(named)))
+            }
+        }
+    }
+}
+
+impl From<Scope> for Target {
+    fn from(scope: Scope) -> Self {
+        Self::Scope(scope)
+    }
+}
+
 /// Rule 4: the same id again gives the same record.
 pub(super) fn restrict(
     draft: &mut Draft,
     caller: Caller,
     kind: RestrictionKind,
-    scope: &Scope,
+    target: &Target,
     id: &Arc<str>,
     skip_grace: bool,
     author: Author,
 ) -> Result<Decision, Problem> {
-    caller.require_on(Permission::Restrict, [scope])?;
+    let (scope, worker) = target.resolve(caller)?;
     if let Some(first) = draft.state.ledger.repeated_by(id) {
-        if first.kind == kind && first.scope == *scope {
+        if first.kind == kind && first.scope == scope && first.worker.is_some() == worker.is_some()
+        {
             return Ok(Decision::AlreadySo(Outcome::Repeated(first.epoch)));
         }
         let (kind, scope, epoch) = (first.kind, caller.name_of(&first.scope), first.epoch);
@@ -43,11 +75,16 @@ pub(super) fn restrict(
         return Ok(Decision::NextWrite);
     }
 
+    let concerned = draft.state.roster.reached_by(&scope, worker.as_ref());
+    let matched =
+        if worker.is_some() { !concerned.is_empty() } else { draft.state.matches(&scope) };
     let event = match kind {
-        RestrictionKind::Stop => Event::Stop { scope: scope.clone(), id: id.clone(), skip_grace },
-        RestrictionKind::Pause => Event::Pause { scope: scope.clone(), id: id.clone() },
+        RestrictionKind::Stop => Event::Stop { scope, id: id.clone(), skip_grace, worker },
+        RestrictionKind::Pause => Event::Pause { scope, id: id.clone(), worker },
     };
-    Ok(Decision::Drafted(Outcome::Recorded(draft.record_with_verdict(scope, event, author))))
+    let epoch = draft.record(event, author);
+    draft.await_answers(epoch, concerned, matched);
+    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
 }
 
 pub(super) fn drill(
@@ -57,8 +94,9 @@ pub(super) fn drill(
     author: Author,
 ) -> Result<Decision, Problem> {
     caller.require_on(Permission::Drill, [scope])?;
-    let event = Event::Drill { scope: scope.clone() };
-    Ok(Decision::Drafted(Outcome::Recorded(draft.record_with_verdict(scope, event, author))))
+    let epoch = draft.record(Event::Drill { scope: scope.clone() }, author);
+    draft.await_drill(epoch, scope);
+    Ok(Decision::Drafted(Outcome::Recorded(epoch)))
 }
 
 /// Rule 4: it names the epochs that it lifts, so a late one cannot lift a newer stop.
@@ -77,7 +115,10 @@ pub(super) fn resume(
     let (mut cursor, mut lifts) = (state.ledger.cursor(), Vec::new());
     for &epoch in epochs.iter().collect::<BTreeSet<_>>() {
         let restriction = cursor.restriction(epoch).ok_or_else(|| no_restriction_at(epoch))?;
-        caller.require_on_stored(Permission::Resume, [&restriction.scope])?;
+        caller.require_on_stored(
+            Permission::Resume,
+            &state.ledger.audience(epoch, &restriction.scope),
+        )?;
         if state.ledger.in_force().contains(epoch) {
             lifts.push(restriction);
         }

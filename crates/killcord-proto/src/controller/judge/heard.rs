@@ -9,12 +9,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::clocks::Clocks;
 use crate::base::ids::{Epoch, Serial};
 use crate::base::limits;
+use crate::base::scope::{self, Scope};
 use crate::base::set::Serials;
 use crate::base::time::{BootTime, micros};
 use crate::controller::draft::Draft;
 use crate::controller::shares::Budget;
 use crate::store::proof::{Proof, ProvedBy};
 use crate::store::verdict::{StoredVerdict, WorkerState};
+
+const MOST_HINTS_PER_WRITE: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Answered {
@@ -30,6 +33,8 @@ pub(super) struct Heard {
     answers: BTreeMap<Serial, Answered>,
     /// The stops that some worker's grant has matched.
     matched: BTreeSet<Epoch>,
+    /// What the stops that have matched nothing may have meant.
+    near: BTreeMap<Epoch, Vec<Scope>>,
     /// For each pause, the guards that their supervisors have seen frozen.
     frozen: BTreeMap<Epoch, Serials>,
 }
@@ -51,6 +56,12 @@ impl Heard {
         self.matched.insert(epoch);
     }
 
+    /// It is only a hint, so it is kept no longer than the answers that brought it.
+    pub fn add_near(&mut self, row: &StoredVerdict, typed: &Scope, scopes: &[Scope]) {
+        let best = self.near.entry(row.epoch).or_insert_with(|| row.near.clone());
+        *best = scope::nearest(typed, best.iter().chain(scopes));
+    }
+
     pub fn add_frozen(&mut self, pause: Epoch, guards: &Serials) {
         *self.frozen.entry(pause).or_default() |= guards;
     }
@@ -58,6 +69,9 @@ impl Heard {
     /// The last draft is now stored, or else it never will be.
     pub fn on_draft_ended(&mut self, is_stored: bool) {
         self.answers.retain(|_, it| !(std::mem::take(&mut it.is_drafted) && is_stored));
+        if self.answers.is_empty() {
+            self.near.clear();
+        }
     }
 
     /// Returns whether all that has been heard found room in the draft.
@@ -82,8 +96,19 @@ impl Heard {
             }
             let verdict = draft.verdict(epoch);
             verdict.matched |= !verdict.ended;
+            verdict.near.clear();
             budget.spend(verdict);
         }
+        self.near.retain(|&epoch, near| {
+            rows.row(epoch).is_some_and(|it| it.is_open() && !it.matched && it.near != *near)
+        });
+        for (&epoch, near) in self.near.iter().rev().take(MOST_HINTS_PER_WRITE) {
+            let verdict = draft.verdict(epoch);
+            if !verdict.matched && !verdict.ended {
+                verdict.near.clone_from(near);
+            }
+        }
+
         true
     }
 

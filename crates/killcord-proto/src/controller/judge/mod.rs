@@ -17,7 +17,7 @@ use super::contributors::{Commit, Contributor};
 use super::draft::Draft;
 use super::shares::Budget;
 use super::timers::Timers;
-use crate::base::format::Understands;
+use crate::base::format::{Format, Understands};
 use crate::base::ids::{Epoch, Serial};
 use crate::base::restriction::RestrictionKind;
 use crate::base::set::Serials;
@@ -121,6 +121,13 @@ impl Judge {
                 .is_some_and(|row| !row.matched && row.state_of(serial) != WorkerState::Stopped)
         };
         answer.matched.iter().filter(is_unmatched).for_each(|&epoch| self.heard.add_match(epoch));
+        if let Some(near) = answer.near.as_ref().filter(|near| is_unmatched(&&near.epoch))
+            && state.identity.format >= Format::MODES
+            && let Some((row, record)) = rows.row(near.epoch).zip(state.ledger.get(near.epoch))
+            && let Some((_, restriction)) = record.restriction()
+        {
+            self.heard.add_near(row, &restriction.scope, &near.scopes);
+        }
         let applied = answer.applied.min(last_understood(state, serial, understands));
         let mut draining: Vec<_> =
             answer.draining.iter().copied().filter(|it| *it <= applied).collect();

@@ -7,6 +7,7 @@ use crate::base::problem::Problem;
 use crate::base::restriction::RestrictionKind;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
+use crate::controller::Target;
 use crate::store::roster::Entry;
 
 impl Reader<'_> {
@@ -28,18 +29,18 @@ impl Reader<'_> {
     }
 
     /// It is refused to whoever the stop would be refused to.
-    pub fn preview(&self, scope: Scope) -> Result<Preview, Problem> {
+    pub fn preview(&self, target: &Target) -> Result<Preview, Problem> {
         let (state, caller) = (self.state, self.caller);
-        caller.require_on(Permission::Restrict, [&scope])?;
+        let (scope, named) = target.resolve(caller)?;
         let covers = |scopes: &[Scope]| scopes.iter().any(|own| scope.covers(own));
-        let concerned = state.roster.concerned_by(&scope);
+        let concerned = state.roster.reached_by(&scope, named.as_ref());
         let (observers, failing_open) = (
             (&concerned & state.roster.observers()).len(),
             (&concerned & state.roster.failing_open()).len(),
         );
         let concerned = concerned.iter().filter_map(|serial| state.roster.get(serial));
         let (workers, watchers): (Vec<_>, Vec<_>) =
-            concerned.partition(|entry| covers(&entry.spec.scopes));
+            concerned.partition(|entry| named.is_some() || covers(&entry.spec.scopes));
         let agents: Vec<_> = state
             .tokens
             .agents()
@@ -63,7 +64,7 @@ impl Reader<'_> {
             failing_open,
             agents: agents.iter().take(limits::PAGE).map(|&name| name.clone()).collect(),
             agents_total: agents.len(),
-            near: (workers.is_empty() && agents.is_empty())
+            near: (workers.is_empty() && agents.is_empty() && named.is_none())
                 .then(|| nearest::near(state, caller, &scope)),
             scope,
         })

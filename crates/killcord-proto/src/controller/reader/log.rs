@@ -27,13 +27,18 @@ impl Reader<'_> {
         let wanted = |other: &Scope| {
             caller.sees(other) && scope.as_ref().is_none_or(|scope| scope.overlaps(other))
         };
+        let is_kept = |epoch, on: &Scope| {
+            self.sees(epoch, on) && scope.as_ref().is_none_or(|scope| scope.overlaps(on))
+        };
         let kept = |filed: &Arc<Filed>| {
             let record = &filed.record;
             let in_scope = match &record.event {
-                Event::Stop { .. }
-                | Event::Pause { .. }
-                | Event::Resume { .. }
-                | Event::Drill { .. } => filed.scopes().any(wanted),
+                Event::Stop { scope, .. } | Event::Pause { scope, .. } | Event::Drill { scope } => {
+                    is_kept(record.epoch, scope)
+                }
+                Event::Resume { lifts } => {
+                    lifts.iter().zip(&filed.lifted).any(|(epoch, scope)| is_kept(*epoch, scope))
+                }
                 Event::TokenCreated { scopes, .. } if scopes.iter().any(wanted) => true,
                 Event::Recover { .. } | Event::Upgrade { .. } => true,
                 _ => scope.is_none() && caller.token.scopes.is_empty(),

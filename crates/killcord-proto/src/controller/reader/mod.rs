@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::judge::Clocks;
 use crate::api::{TokenInfo, WhoAmI};
-use crate::base::ids::Digest;
+use crate::base::ids::{Digest, Epoch};
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::{Permission, Role};
@@ -98,6 +98,12 @@ impl<'a> Reader<'a> {
         self.caller.require(permission)?;
         Ok(self.caller)
     }
+    /// Whether the caller may be shown the record at `epoch`, which is on `scope`.
+    fn sees(&self, epoch: Epoch, scope: &Scope) -> bool {
+        self.caller.token.scopes.is_empty()
+            || self.state.ledger.audience(epoch, scope).iter().any(|it| self.caller.sees(it))
+    }
+
     pub fn whoami(&self, stale: Option<Problem>) -> Result<WhoAmI, Problem> {
         let Caller { token, supervisor } = self.caller;
         if token.role == Role::Agent {

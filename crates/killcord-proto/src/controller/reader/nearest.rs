@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use crate::api::Near;
+use crate::base::limits::NEAR_SCOPES;
 use crate::base::scope::Scope;
 use crate::base::scope::distance;
 use crate::store::access::Caller;
 use crate::store::state::State;
-
-const SUGGESTIONS: usize = 3;
 
 pub(super) fn near(state: &State, caller: Caller, typed: &Scope) -> Near {
     let depth = typed.as_str().split('/').count();
@@ -19,12 +18,12 @@ pub(super) fn near(state: &State, caller: Caller, typed: &Scope) -> Near {
     for (known, is_named) in state.roster.known_scopes().filter(|(known, _)| *known != "*") {
         let candidate = (distance(typed.as_str(), known), known);
         let is_better =
-            best.len() <= SUGGESTIONS || best.last().is_some_and(|last| candidate < *last);
+            best.len() <= NEAR_SCOPES || best.last().is_some_and(|last| candidate < *last);
         // A mere parent of a scope, shallower than what was typed, would stop more than was meant.
         if is_better && (is_named || known.split('/').count() >= depth) && is_seen(known) {
             best.insert(candidate);
         }
-        if best.len() > SUGGESTIONS + 1 {
+        if best.len() > NEAR_SCOPES + 1 {
             best.pop_last();
         }
     }
@@ -36,7 +35,7 @@ pub(super) fn near(state: &State, caller: Caller, typed: &Scope) -> Near {
     });
     let of_named: BTreeSet<_> = named.flat_map(|entry| entry.spec.scopes.iter().cloned()).collect();
     Near {
-        scopes: scopes.filter(|scope| scope != typed).take(SUGGESTIONS).collect(),
+        scopes: scopes.filter(|scope| scope != typed).take(NEAR_SCOPES).collect(),
         scopes_of_named_workers: of_named.into_iter().take(20).collect(),
     }
 }

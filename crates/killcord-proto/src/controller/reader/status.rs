@@ -6,6 +6,7 @@ use crate::api::{Status, StatusQuery, WorkerStatus};
 use crate::base::format::Format;
 use crate::base::ids::Epoch;
 use crate::base::limits;
+use crate::base::named::names_of;
 use crate::base::problem::Problem;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
@@ -39,11 +40,16 @@ impl Reader<'_> {
         let (listed_workers, workers_cursor) = page(unread, size, |entry| entry.serial);
 
         let around = about.iter().chain(named.iter().flat_map(|entry| entry.spec.interests()));
-        let in_force = self.stops_asked_for(query, around.cloned().collect())?;
+        let names = name
+            .into_iter()
+            .chain(workers().filter(|_| name.is_some()).flat_map(|it| names_of(&it.spec.name)));
+        let names = names.filter(|_| !state.ledger.by_name().is_empty()).map(Scope::of_worker);
+        let in_force = self.stops_asked_for(query, around.cloned().chain(names).collect())?;
         let unread = in_force.before(query.stops_cursor.unwrap_or(Epoch(u64::MAX)));
         let (epochs, stops_cursor) = page(unread, size, |epoch| *epoch);
         let verdict = |epoch| {
-            self.render(epoch, limits::NAMES_PER_LISTED_VERDICT).filter(|it| caller.sees(&it.scope))
+            self.render(epoch, limits::NAMES_PER_LISTED_VERDICT)
+                .filter(|it| self.sees(epoch, &it.scope))
         };
         Ok(Status {
             ledger: state.ledger_id(),
@@ -86,7 +92,10 @@ impl Reader<'_> {
         if caller.token.scopes.is_empty() {
             return Ok(in_force);
         }
-        Ok(&in_force & &ledger.overlapping(caller.token.scopes.iter(), Epoch(0)).collect())
+        let by_name = &in_force & ledger.by_name();
+        let by_name = by_name.iter().filter(|epoch| self.sees(*epoch, &Scope::root()));
+        Ok(&in_force
+            & &ledger.overlapping(caller.token.scopes.iter(), Epoch(0)).chain(by_name).collect())
     }
 }
 
@@ -104,6 +113,7 @@ fn worker_status(roster: &Roster, entry: &Entry) -> WorkerStatus {
         grace_ms: spec.grace_ms,
         containment: spec.containment,
         marked: entry.has_external_work,
+        trouble: entry.trouble.clone(),
         joined_at: entry.joined_at,
     }
 }

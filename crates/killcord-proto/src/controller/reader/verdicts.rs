@@ -3,13 +3,13 @@
 use crate::api::attest::{self, Unsigned};
 use crate::api::{Counts, Unconfirmed, Verdict};
 use crate::base::ids::Epoch;
-use crate::base::limits;
 use crate::base::mode::Mode;
 use crate::base::problem::Problem;
 use crate::base::role::Permission;
 use crate::base::time::millis;
+use crate::base::{limits, scope};
 use crate::store::record::Event;
-use crate::store::verdict::{VerdictKind, WorkerState};
+use crate::store::verdict::{VerdictKind, VerdictState, WorkerState};
 
 use super::{Reader, nearest};
 use crate::store::ledger::no_restriction_at;
@@ -19,10 +19,15 @@ impl Reader<'_> {
         let caller = self.allowed(Permission::View)?;
         let verdict = self.render(epoch, limits::NAMES_PER_VERDICT);
         let mut verdict = verdict
-            .filter(|verdict| caller.sees(&verdict.scope))
+            .filter(|verdict| self.sees(epoch, &verdict.scope))
             .ok_or_else(|| no_restriction_at(epoch))?;
-        if !verdict.matched {
-            verdict.near = Some(nearest::near(self.state, caller, &verdict.scope));
+        if !verdict.matched && verdict.worker.is_none() {
+            let used =
+                self.state.stored_verdict(epoch).map(|it| it.near.clone()).unwrap_or_default();
+            let mut near = nearest::near(self.state, caller, &verdict.scope);
+            let known = near.scopes.iter().chain(used.iter().filter(|it| caller.sees(it)));
+            near.scopes = scope::nearest(&verdict.scope, known);
+            verdict.near = Some(near);
         }
         if verdict.matched_nothing() {
             verdict.warnings.push(Verdict::MATCHED_NOTHING.into());
@@ -39,7 +44,10 @@ impl Reader<'_> {
             return Err(no_restriction_at(epoch));
         };
         // Anybody else would be given only some of the names.
-        caller.require_on_stored(Permission::View, [&verdict.scope])?;
+        caller.require_on_stored(
+            Permission::View,
+            &self.state.ledger.audience(epoch, &verdict.scope),
+        )?;
         verdict.ledger = self.state.ledger.id_at(epoch).unwrap_or(verdict.ledger);
         Ok(Unsigned {
             killcord_receipt: attest::FORMAT,
@@ -54,7 +62,8 @@ impl Reader<'_> {
         let (state, caller) = (self.state, self.caller);
         let (record, verdict) = (state.ledger.get(epoch)?, state.verdict(epoch)?);
         let (kind, id, scope) = record.subject()?;
-        let sees_all = caller.token.reaches(scope);
+        let sees_all =
+            state.ledger.audience(epoch, scope).iter().all(|it| caller.token.reaches(it));
         let observers = verdict.observers.iter().map(|serial| (serial, WorkerState::Waiting));
         let named = verdict.unconfirmed().chain(observers).filter_map(|(serial, worker_state)| {
             let entry = state.roster.get(serial);
@@ -89,10 +98,11 @@ impl Reader<'_> {
         let in_force = state.ledger.in_force().contains(epoch);
         let mut observers_since = 0;
         if in_force && !state.roster.observers().is_empty() {
-            let covered = &state.roster.concerned_by(scope) & state.roster.observers();
+            let covered =
+                &state.roster.reached_by(scope, record.named()) & state.roster.observers();
             observers_since = (&covered - &verdict.observers).len();
         }
-        let is_proof = |_: &u64| verdict.observers.is_empty();
+        let reported = verdict.reported_state();
         let awaited = &verdict.waiting | &verdict.draining;
         let last_lease = self.clocks.leases_end(epoch, &awaited, &state.roster).next_back();
         let (waiting, lapsed, draining) = (
@@ -107,13 +117,15 @@ impl Reader<'_> {
             id,
             kind,
             scope: scope.clone(),
+            worker: record.named().map(|named| named.name.clone()),
+            troubles: verdict.troubles.iter().filter(|_| sees_all).cloned().collect(),
             now: matches!(record.event, Event::Stop { skip_grace: true, .. }),
             lifted: matches!(kind, VerdictKind::Stop | VerdictKind::Pause) && !in_force,
             ledger: state.ledger_id(),
             matched: verdict.matched,
-            state: verdict.reported_state(),
-            fenced_ms: as_millis(verdict.fenced_us.filter(is_proof)),
-            stopped_ms: as_millis(verdict.stopped_us.filter(is_proof)),
+            state: reported,
+            fenced_ms: as_millis(verdict.fenced_us.filter(|_| reported >= VerdictState::Fenced)),
+            stopped_ms: as_millis(verdict.stopped_us.filter(|_| reported == VerdictState::Stopped)),
             last_answer_ms: as_millis(verdict.answered_us),
             counts: Counts { waiting, lapsed, draining, stopped },
             observers: verdict.observers.len(),
