@@ -139,30 +139,31 @@ impl Builder {
         self
     }
 
-    /// Begins to join. The guard has no lease yet. One that is off has no settings.
-    pub(crate) fn start(&self) -> Result<(Guard, Option<Arc<Settings>>), Error> {
+    /// Begins to join. The guard has no lease yet.
+    pub(crate) fn start(&self) -> Result<Guard, Error> {
         let seed = random();
         let worker = Worker::new(self.setup(seed)?);
         worker.spec().validate(limits::LONGEST_LEASE).map_err(Error::Invalid)?;
         let settings = self.settings(worker.spec().mode).map_err(from_setting)?;
         let background = Background::get()
             .map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
-        let shared = Arc::new(Shared::new(worker, background.clone()));
+        let shared = Arc::new(Shared::new(worker, settings.clone(), background.clone()));
         let log =
             Log::new(self.role.log.clone().unwrap_or_else(log::to_tracing), linux::boot_time());
-        match settings.clone() {
+        match settings {
             Some(settings) => drop(background.spawn(
                 Driver::new(shared.clone(), settings, self.lease, seed[0].into(), log).run(),
             )),
             None => self.say_off(&log),
         }
-        Ok((Guard { keep_open: Arc::new(KeepOpen(shared)) }, settings))
+        Ok(Guard { keep_open: Arc::new(KeepOpen(shared)) })
     }
 
     fn settings(&self, mode: Mode) -> Result<Option<Arc<Settings>>, SettingError> {
         if mode == Mode::Off {
             return Ok(None);
         }
+        settings::allows_witnesses()?;
         let mut settings =
             Settings::starting_in(&self.here, self.url.as_deref(), self.token.as_deref())?;
         settings.supervisor = settings.supervisor.or_else(|| self.role.parent.clone());
@@ -190,8 +191,8 @@ impl Builder {
     ///
     /// An observer needs no controller, and waits a second at most for one.
     pub async fn connect(self) -> Result<Guard, Error> {
-        let (guard, settings) = self.start()?;
-        let Some(settings) = settings else { return Ok(guard) };
+        let guard = self.start()?;
+        let Some(settings) = guard.shared().settings.clone() else { return Ok(guard) };
         let (shared, obeys) = (guard.shared(), guard.mode().obeys());
         let is_final =
             |code: Code| if obeys { code.denies_the_worker() } else { code == Code::Forbidden };

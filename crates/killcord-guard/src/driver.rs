@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use killcord_proto::base::ids::Digest;
+use killcord_proto::base::ids::{Digest, LedgerId, WorkerId};
 use killcord_proto::base::time::BootTime;
 use killcord_proto::wire::{ToController, ToWorker};
 use killcord_proto::worker::Output;
@@ -15,6 +15,8 @@ use tokio::time::{Instant, sleep};
 use crate::log::Log;
 use crate::nested::OuterLink;
 use crate::shared::Shared;
+use crate::witness::Witness;
+use crate::witness::notes::Note;
 
 use killcord_net::linux::boot_time;
 use killcord_net::settings::{Credential, Secret, Settings};
@@ -42,6 +44,10 @@ pub(crate) struct Driver {
     dialled_with: Option<Digest>,
     outer_link: OuterLink,
     log: Log,
+    /// By which a neighbour can say goodbye for this worker.
+    note: Option<Note>,
+    /// By which this worker does so for its neighbours.
+    witness: Option<Arc<Witness>>,
 }
 
 impl Driver {
@@ -63,6 +69,8 @@ impl Driver {
             dialled_with: None,
             outer_link,
             log,
+            note: None,
+            witness: None,
         }
     }
 
@@ -92,6 +100,10 @@ impl Driver {
             });
             news.iter().for_each(|line| self.log.say(line));
             let wake_at = wake_at.min(look_at);
+            // The process may exit as soon as it is told.
+            if left {
+                self.note.iter().for_each(Note::remove);
+            }
             self.shared.progressed.fire();
             if left {
                 return self.outer_link.withdraw();
@@ -141,7 +153,16 @@ impl Driver {
                         return self.report(LinkEvent::Failed("the token has changed".into()));
                     }
                     self.outer_link.introduce(renewal.entry).await;
+                    if self.note.as_ref().is_none_or(|note| note.entry != renewal.entry) {
+                        self.leave_note(renewal.entry, renewal.head.map(|head| head.ledger));
+                    }
                 }
+                if let (ToController::Goodbye { witnessed: false, .. }, Some(witness)) =
+                    (&message, &self.witness)
+                {
+                    witness.first_look().await;
+                }
+
                 let Link::Up(socket) = &mut self.link else { return };
                 let mut frame = Some(message.encode());
                 // A controller that has stopped reading gives no reply, and so is left in time.
@@ -153,6 +174,14 @@ impl Driver {
                 }
             }
         }
+    }
+
+    fn leave_note(&mut self, entry: WorkerId, ledger: Option<LedgerId>) {
+        let Some(notes) = &self.shared.background.notes else { return };
+        if let Some(former) = self.note.replace(notes.add_entry(entry, ledger)) {
+            former.remove();
+        }
+        self.witness = ledger.map(|ledger| Witness::shared(notes, &self.settings, ledger));
     }
 
     /// A token file is read again at each renewal, so that a new token is in use before the old ends.
@@ -170,6 +199,12 @@ impl Driver {
                 self.shared.drive(|worker| worker.on_connected(boot_time()));
             }
             LinkEvent::Received(message) => {
+                if let (ToWorker::Lease { entry, update, .. }, Some(note)) = (&message, &self.note)
+                    && note.entry == *entry
+                    && note.ledger != Some(update.head.ledger)
+                {
+                    self.leave_note(*entry, Some(update.head.ledger));
+                }
                 self.shared.drive(|worker| worker.on_message(message, boot_time()))
             }
             LinkEvent::Failed(cause) => {

@@ -18,6 +18,7 @@ pub mod roles;
 mod runtime;
 mod shared;
 mod signal;
+mod witness;
 
 use std::sync::atomic::AtomicU64;
 

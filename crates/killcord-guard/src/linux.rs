@@ -2,11 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+use std::{fmt, fs, io};
 
 use killcord_net::linux::readable;
 use rustix::io::Errno;
@@ -42,25 +43,79 @@ impl ProcessWatch {
     }
 }
 
-/// How the marks begin that this process's actions put in their children's `KILLCORD_ACTIONS`. It is
-/// made of the process's start time, which unlike its id is the same in every PID namespace.
-pub(crate) fn family_of(pid: impl std::fmt::Display) -> Option<String> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let started =
-        String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(19)?.to_owned();
-    Some(format!("kc{started}-"))
+/// A process, told by its start time from a later one with the same id.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Identity {
+    started: u64,
+    pid: i32,
 }
 
-/// Whether any process carries such a mark. It can block on a process that is stuck.
-pub(crate) fn has_member(family: &str) -> bool {
-    let Ok(entries) = std::fs::read_dir("/proc") else { return true };
-    entries.flatten().any(|entry| {
-        let environment = std::fs::read(entry.path().join("environ")).unwrap_or_default();
-        environment.split(|&byte| byte == 0).any(|variable| {
-            let marks = variable.strip_prefix(b"KILLCORD_ACTIONS=");
-            marks.is_some_and(|marks| String::from_utf8_lossy(marks).contains(family))
-        })
-    })
+/// A process's start time, and whether all its threads have ended.
+fn stat(pid: impl fmt::Display) -> Option<(u64, bool)> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+    // A process whose first thread has ended looks like a zombie too.
+    let has_ended = ["Z", "X"].contains(&fields[0]) && fields.get(17)?.parse::<u32>().ok()? <= 1;
+    Some((fields.get(19)?.parse().ok()?, has_ended))
+}
+
+impl Identity {
+    pub fn of(pid: i32) -> Option<Self> {
+        Some(Self { started: stat(pid)?.0, pid })
+    }
+
+    pub fn own() -> Option<Self> {
+        Some(Self { started: stat("self")?.0, pid: std::process::id().cast_signed() })
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (pid, started) = text.split_once('-')?;
+        Some(Self { started: started.parse().ok()?, pid: pid.parse().ok()? })
+    }
+
+    /// One that is missing from `/proc` may only be hidden, so that proves nothing.
+    pub fn has_ended(self) -> bool {
+        Pid::from_raw(self.pid).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+            || stat(self.pid)
+                .is_some_and(|(started, has_ended)| has_ended || started != self.started)
+    }
+
+    /// How the marks begin that its actions put in their children's `KILLCORD_ACTIONS`. It is made of
+    /// the start time, which unlike the id is the same in every PID namespace.
+    pub fn family(self) -> String {
+        format!("kc{}-", self.started)
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.pid, self.started)
+    }
+}
+
+/// Names all within which an [`Identity`] means the same process. A time namespace shifts start times.
+pub(crate) fn boot_and_namespaces() -> Option<String> {
+    let is_own_proc = fs::read_link("/proc/self").ok()?.to_str()? == std::process::id().to_string();
+    let boot =
+        fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().filter(|_| is_own_proc)?;
+    let namespace = |kind| fs::metadata(format!("/proc/self/ns/{kind}")).ok().map(|it| it.ino());
+    Some(format!("{}-{}-{}", boot.trim(), namespace("pid")?, namespace("time").unwrap_or(0)))
+}
+
+/// The marks of every process. It can block on a process that is stuck.
+pub(crate) fn all_marks() -> Option<String> {
+    let mut all = String::new();
+    for entry in fs::read_dir("/proc").ok()?.flatten() {
+        let environment = fs::read(entry.path().join("environ")).unwrap_or_default();
+        let variables = environment.split(|&byte| byte == 0);
+        all.extend(
+            variables
+                .filter_map(|it| it.strip_prefix(b"KILLCORD_ACTIONS="))
+                .map(String::from_utf8_lossy),
+        );
+    }
+    Some(all)
 }
 
 static FORKS: AtomicU64 = AtomicU64::new(0);

@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 use crate::linux;
+use crate::witness::notes::Notes;
 
 const DIALS_AT_ONCE: usize = 64;
 /// After this a dial gives up its turn, so that a far or silent address holds up no others.
@@ -21,6 +22,8 @@ const LONGEST_TURN: Duration = Duration::from_millis(10);
 pub(crate) struct Background {
     runtime: Handle,
     dials: Arc<Semaphore>,
+    /// This process's, unless it can or may leave none.
+    pub notes: Option<Arc<Notes>>,
 }
 
 impl Background {
@@ -34,8 +37,11 @@ impl Background {
             return Ok(background.clone());
         }
         let runtime = Builder::new_current_thread().enable_io().enable_time().build()?;
-        let background =
-            Self { runtime: runtime.handle().clone(), dials: Semaphore::new(DIALS_AT_ONCE).into() };
+        let background = Self {
+            runtime: runtime.handle().clone(),
+            dials: Semaphore::new(DIALS_AT_ONCE).into(),
+            notes: Notes::open().map(Arc::new),
+        };
         std::thread::Builder::new()
             .name("killcord".into())
             .spawn(move || runtime.block_on(pending::<()>()))?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use killcord_net::linux::boot_time;
+use killcord_net::settings::Settings;
 use killcord_proto::base::mode::Mode;
 use killcord_proto::base::refusal::Refusal;
 use killcord_proto::base::time::BootTime;
@@ -26,6 +27,8 @@ pub(crate) const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
 pub(crate) struct Shared {
     published: Published,
     pub mode: Mode,
+    /// None for a guard that is off.
+    pub settings: Option<Arc<Settings>>,
     worker: Mutex<Worker>,
     /// Locked only under `worker`.
     pub blanks: Mutex<Blanks>,
@@ -41,12 +44,13 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn new(worker: Worker, background: Background) -> Self {
+    pub fn new(worker: Worker, settings: Option<Arc<Settings>>, background: Background) -> Self {
         let published = Published::new(worker.generation(), linux::forks());
         published.publish(worker.generation(), worker.permitted_until().map_or(0, BootTime::nanos));
         Self {
             published,
             mode: worker.spec().mode,
+            settings,
             blanks: Mutex::default(),
             worker: Mutex::new(worker),
             link_failures: Mutex::default(),

@@ -1,5 +1,6 @@
 //! The environment: where the controllers are, and the caller's credential and ticket.
 
+use std::collections::BTreeMap;
 use std::env::{self, VarError};
 use std::fs::File;
 use std::io::{self, Read};
@@ -24,6 +25,7 @@ pub const CA_FILE: &str = "KILLCORD_CA_FILE";
 pub const ADMIN_TOKEN: &str = "KILLCORD_ADMIN_TOKEN";
 pub const TICKET: &str = "KILLCORD_TICKET";
 pub const MODE: &str = "KILLCORD_MODE";
+pub const WITNESS: &str = "KILLCORD_WITNESS";
 /// Set by `killcord run` for its tree: the name of the socket on which it meets guards.
 pub const SUPERVISOR: &str = "KILLCORD_SUPERVISOR";
 
@@ -61,6 +63,15 @@ pub fn file_named_by(name: &str, here: &Path) -> Result<Option<PathBuf>, Setting
 pub fn mode() -> Result<Mode, SettingError> {
     let mode = variable(MODE)?.map_or(Ok(Mode::default()), |typed| typed.parse());
     mode.map_err(|why| SettingError(format!("{MODE}: {why}")))
+}
+
+/// Whether others on this host may take the end of this process for the end of its workers.
+pub fn allows_witnesses() -> Result<bool, SettingError> {
+    match variable(WITNESS)?.map(|typed| typed.trim().to_ascii_lowercase()).as_deref() {
+        None | Some("on" | "1" | "true") => Ok(true),
+        Some("off" | "0" | "false") => Ok(false),
+        Some(_) => Err(SettingError(format!("{WITNESS} must be on or off"))),
+    }
 }
 
 pub fn inherited_ticket() -> Result<Option<Grant>, SettingError> {
@@ -167,6 +178,7 @@ pub struct Settings {
     pub credential: Credential,
     pub supervisor: Option<String>,
     pub tls: Option<TlsConnector>,
+    ca_file: Option<PathBuf>,
 }
 
 impl Settings {
@@ -211,7 +223,42 @@ impl Settings {
             .then(|| trust::connector_in(here, ca_file.as_deref()));
         let is_default_address = url.is_none() && env::var_os(URL).is_none();
         let tls = tls.transpose().map_err(SettingError)?;
-        Ok(Self { addresses, is_default_address, credential, supervisor, tls })
+        Ok(Self { addresses, is_default_address, credential, supervisor, tls, ca_file })
+    }
+
+    /// The variables that would give another program the same controllers and the same token.
+    pub fn as_variables(&self) -> Vec<(&'static str, String)> {
+        let urls: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
+        let path = |name, path: &PathBuf| (name, path.to_string_lossy().into_owned());
+        let token = match &self.credential {
+            Credential::File(file) => Some(path(TOKEN_FILE, file)),
+            other => self.addresses.iter().find_map(|it| Some((TOKEN, other.secret(it).ok()?.0))),
+        };
+        let ca_file = self.ca_file.as_ref().map(|file| path(CA_FILE, file));
+        [(URL, urls.join(","))].into_iter().chain(token).chain(ca_file).collect()
+    }
+
+    /// The inverse of [`Settings::as_variables`].
+    pub fn from_variables(variables: &BTreeMap<String, String>) -> Option<Self> {
+        let addresses = Address::parse_list(variables.get(URL)?).ok()?;
+        let credential = match variables.get(TOKEN_FILE) {
+            Some(file) => Credential::File(file.into()),
+            None => Credential::Given(Secret::parse(variables.get(TOKEN)?, TOKEN).ok()?),
+        };
+        let ca_file = variables.get(CA_FILE).map(PathBuf::from);
+        let tls = addresses
+            .iter()
+            .any(|it| it.secure)
+            .then(|| trust::connector_in(&here(), ca_file.as_deref()));
+        let tls = tls.transpose().ok()?;
+        Some(Self {
+            addresses,
+            is_default_address: false,
+            credential,
+            supervisor: None,
+            tls,
+            ca_file,
+        })
     }
 
     /// What to do when no controller answers. In an outage, starting one would make a second ledger.

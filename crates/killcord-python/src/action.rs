@@ -115,7 +115,10 @@ impl Action {
         let grant = self.grant.get();
         let attempt = || -> Result<_, Error> { Ok(grant.here()?.begin(label())?) };
         let mut begun = attempt();
-        if is_held(&begun) {
+        if let Err(Error::Refused(held)) = &begun
+            && held.is_held()
+        {
+            let wait = waiting::or_patience(py, wait, Some(held))?;
             begun = grant
                 .retry(py, waiting::deadline("wait", wait)?, attempt, |begun| !is_held(begun))?;
         }

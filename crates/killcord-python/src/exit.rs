@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use crate::guard::Worker;
+use crate::worker::Worker;
 
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use killcord::{Error, Scope};
+use killcord::{Error, Refusal, Scope};
 use killcord_guard::roles::{self, HostedGuard};
 use parking_lot::Mutex;
 use pyo3::intern;
@@ -80,8 +80,15 @@ impl Grant {
 
     /// This grant as text, for a queue message, a header or a child's environment.
     #[getter]
-    fn ticket(&self) -> String {
-        self.grant.newest().ticket()
+    fn ticket(&self) -> PyResult<String> {
+        let mut grant = self.grant.newest();
+        if HostedGuard::is_blank(grant) && self.guard.get().0.mode.obeys() {
+            grant = self.here().map_err(raise)?;
+            if HostedGuard::is_blank(grant) {
+                return Err(refused(Refusal::unconfirmed()));
+            }
+        }
+        Ok(grant.ticket())
     }
 
     /// Work that a stop's verdict waits for, to be used in `with` or `async with`.
@@ -167,4 +174,11 @@ pub fn join_tickets(first: &str, second: &str) -> PyResult<String> {
 #[pyfunction]
 pub fn rebase_ticket(derived: &str, base: &str, onto: &str) -> PyResult<String> {
     roles::rebase_ticket(derived, base, onto).map_err(raise)
+}
+
+#[pyfunction]
+pub fn ticket_scopes(ticket: &str) -> PyResult<Vec<String>> {
+    let grant =
+        killcord_proto::base::ticket::decode(ticket).map_err(|error| raise(error.into()))?;
+    Ok(grant.scopes().map(ToString::to_string).collect())
 }

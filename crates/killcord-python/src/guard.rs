@@ -1,115 +1,21 @@
 //! `killcord.Guard`: one worker in each process that uses it.
 
+use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
 
-use killcord::{Builder, Error, Refusal};
-use killcord_guard::roles::{self, HostedGuard, NestedGuardListener};
-use killcord_proto::base::{limits, text};
+use killcord::{Builder, Error, Observed};
+use killcord_guard::roles::HostedGuard;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tokio::task::AbortHandle;
 
 use crate::errors::{Invalid, raise, refused};
 use crate::exit::OPEN;
 use crate::grant::Grant;
-use crate::per_process::PerProcess;
 use crate::waiting::{self, Bell, seconds};
-
-pub struct Worker {
-    options: Builder,
-    name: Option<String>,
-    /// How long a forked child's first use waits for its own lease.
-    pub timeout: Duration,
-    pub first_ticket: OnceLock<String>,
-    /// In a child that `multiprocessing` started afresh: its parent's `first_ticket`s.
-    parents_tickets: Vec<String>,
-    closed: AtomicBool,
-    joined: PerProcess<Joined>,
-}
-
-struct Joined {
-    guard: HostedGuard,
-    /// The name under which this process meets its forks, and the task that does.
-    listener: OnceLock<(String, AbortHandle)>,
-}
-
-impl Worker {
-    /// In a forked child, this begins to join.
-    pub fn guard(&self) -> Result<&HostedGuard, Error> {
-        let join = |parent: &Joined| {
-            if self.closed.load(Ordering::Relaxed) {
-                return Err(Refusal::Closed.into());
-            }
-            let mut options = self.options.clone();
-            if let Some(name) = &self.name {
-                options = options.name(&format!(
-                    "{}:{}",
-                    text::cut(name.trim(), limits::NAME_BYTES - 12),
-                    std::process::id()
-                ));
-            }
-            let parent = parent.listener.get().map(|(name, _)| name.clone());
-            let guard = HostedGuard::start(options, parent)?;
-            Ok(Joined { guard, listener: OnceLock::new() })
-        };
-        self.joined.get_or_make(join).map(|joined| &joined.guard)
-    }
-
-    /// Returns the listener's name. Without one, a child that dies with no goodbye is named as
-    /// lapsed, which is safe.
-    pub fn expect_children(&self) -> Option<String> {
-        let joined = self.joined.get()?;
-        if joined.listener.get().is_none() {
-            let listener = NestedGuardListener::open().ok()?;
-            let name = listener.name.clone();
-            // A stranger gains nothing by connecting: it would have to know a secret entry id.
-            let task = roles::spawn(listener.serve((*joined.guard).clone(), |_| true)).ok()?;
-            _ = joined.listener.set((name, task.abort_handle()));
-        }
-        joined.listener.get().map(|(name, _)| name.clone())
-    }
-
-    /// The parent's tickets, while this child is importing a module that the parent has imported
-    /// before it. A grant taken there stands for the one that the parent took.
-    pub fn repeating(&self, py: Python<'_>) -> PyResult<Option<&[String]>> {
-        let repeats = !self.parents_tickets.is_empty()
-            && py.import("killcord._multiprocessing")?.call_method0("is_importing")?.is_truthy()?;
-        Ok(repeats.then_some(&self.parents_tickets))
-    }
-
-    /// This process's guard, once it has heard of the children that have already died.
-    pub fn about_to_leave(&self) -> Option<HostedGuard> {
-        self.closed.store(true, Ordering::Relaxed);
-        let joined = self.joined.get()?;
-        if let Some((_, listener)) = joined.listener.get().filter(|(_, task)| !task.is_finished()) {
-            let ((done, heard), listener) = (std::sync::mpsc::channel(), listener.clone());
-            _ = roles::spawn(async move {
-                tokio::time::sleep(Duration::from_millis(2)).await;
-                listener.abort();
-                _ = done.send(());
-            });
-            _ = heard.recv();
-        }
-        Some(joined.guard.clone())
-    }
-
-    /// This process's guard, with a view. Only a forked child's first use waits for one.
-    pub fn ready(&self, py: Python<'_>) -> PyResult<&HostedGuard> {
-        let guard = self.guard().map_err(raise)?;
-        let has_view = || !guard.is_joining();
-        if has_view()
-            || waiting::retry(py, guard, Some(Instant::now() + self.timeout), has_view, |has| *has)?
-        {
-            return Ok(guard);
-        }
-        Err(refused(Refusal::unconfirmed()))
-    }
-}
+use crate::worker::Worker;
 
 /// One worker: it holds a lease, hears of stops, and answers them.
 #[pyclass(frozen, module = "killcord")]
@@ -127,6 +33,8 @@ pub fn connect(
     url: Option<&str>,
     token: Option<&str>,
     ticket: Option<&str>,
+    mode: Option<&str>,
+    wait: bool,
     parent: Option<String>,
     parents_tickets: Vec<String>,
 ) -> PyResult<Guard> {
@@ -145,12 +53,10 @@ pub fn connect(
     options = url.into_iter().fold(options, Builder::url);
     options = token.into_iter().fold(options, Builder::token);
     options = ticket.into_iter().fold(options, Builder::ticket);
-    let connecting = HostedGuard::connect(options.clone(), parent);
-    let guard = waiting::finish(py, connecting)?.map_err(raise)?;
-    let joined = PerProcess::new(Joined { guard, listener: OnceLock::new() });
-    let (first_ticket, closed) = (OnceLock::new(), false.into());
+    let mode = mode.map(str::parse).transpose().map_err(Invalid::new_err::<String>)?;
+    options = mode.into_iter().fold(options, Builder::mode);
     let worker =
-        Arc::new(Worker { options, name, timeout, first_ticket, parents_tickets, closed, joined });
+        Arc::new(Worker::join(py, options, wait.then_some(timeout), parent, parents_tickets)?);
     OPEN.lock().push(worker.clone());
     Ok(Guard(worker))
 }
@@ -159,21 +65,53 @@ pub fn connect(
 impl Guard {
     /// Takes authority for one unit of work. A stop in force refuses it.
     fn grant(this: Bound<'_, Self>) -> PyResult<Grant> {
+        this.get().0.ready(this.py())?;
+        Self::_grant_now(this)
+    }
+
+    /// It does not wait for a forked child to join.
+    fn _grant_now(this: Bound<'_, Self>) -> PyResult<Grant> {
         let worker = &this.get().0;
-        let guard = worker.ready(this.py())?;
+        let guard = worker.guard().map_err(raise)?;
         let grant = match worker.repeating(this.py())? {
-            Some(tickets) => guard.grant_as_of(tickets),
-            None => guard.grant(),
+            Some(tickets) if !guard.is_joining() => guard.grant_as_of(tickets),
+            _ => guard.grant(),
         };
         let grant = grant.map_err(raise)?;
-        worker.first_ticket.get_or_init(|| grant.ticket());
+        if !HostedGuard::is_blank(&grant) {
+            worker.first_ticket.get_or_init(|| grant.ticket());
+        }
         Ok(Grant::new(this.unbind(), grant))
+    }
+
+    /// `enforce`, `fail-open`, `observe` or `off`.
+    #[getter]
+    fn mode(&self) -> &'static str {
+        self.0.mode.as_str()
+    }
+
+    /// How many actions an observer would have `refused`, `held` and `cancelled`, in this process.
+    #[getter]
+    fn observed(&self) -> BTreeMap<&'static str, u64> {
+        let Observed { refused, held, cancelled, .. } =
+            self.0.joined_guard().map(|it| it.observed()).unwrap_or_default();
+        [("refused", refused), ("held", held), ("cancelled", cancelled)].into()
+    }
+
+    fn _unheard_scope(&self, ticket: &str) -> PyResult<Option<String>> {
+        let scope = self.0.guard().and_then(|guard| guard.unheard_scope(ticket)).map_err(raise)?;
+        Ok(scope.map(|scope| scope.to_string()))
+    }
+
+    fn _report_trouble(&self, what: &str) -> PyResult<()> {
+        self.0.guard().map(|guard| guard.report_trouble(what)).map_err(raise)
     }
 
     /// Turns a ticket back into a grant. Waits out a pause or a lapse, for at most `wait` seconds.
     #[pyo3(signature = (ticket, *, wait = None))]
     fn redeem(this: Bound<'_, Self>, ticket: String, wait: Option<f64>) -> PyResult<Grant> {
-        let (py, deadline) = (this.py(), waiting::deadline("wait", wait)?);
+        let py = this.py();
+        let deadline = waiting::deadline("wait", waiting::or_patience(py, wait, None)?)?;
         let guard = this.get().0.guard().map_err(raise)?.clone();
         let redeemed = match waiting::block_on(py, deadline, guard.redeem(&ticket))? {
             Some(redeemed) => redeemed,

@@ -7,8 +7,11 @@ mod exit;
 mod frames;
 mod grant;
 mod guard;
+mod notes;
 mod per_process;
+mod sigterm;
 mod waiting;
+mod worker;
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -27,9 +30,13 @@ mod _native {
     #[pymodule_export]
     use crate::frames::wrapped_item;
     #[pymodule_export]
-    use crate::grant::{Grant, Mark, join_tickets, rebase_ticket, segment};
+    use crate::grant::{Grant, Mark, join_tickets, rebase_ticket, segment, ticket_scopes};
     #[pymodule_export]
     use crate::guard::{Guard, Redemption, connect};
+    #[pymodule_export]
+    use crate::notes::{Doubt, note_child};
+    #[pymodule_export]
+    use crate::sigterm::catch_default_sigterm;
     #[pymodule_export]
     use crate::waiting::Bell;
 

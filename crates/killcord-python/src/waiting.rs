@@ -8,11 +8,12 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use killcord::Refusal;
 use killcord_guard::roles::{self, HostedGuard};
 use pyo3::prelude::*;
 use tokio::task::AbortHandle;
 
-use crate::errors::Invalid;
+use crate::errors::{Invalid, refused};
 
 const BETWEEN_SIGNAL_CHECKS: Duration = Duration::from_millis(50);
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
@@ -28,6 +29,20 @@ pub fn seconds(name: &str, seconds: f64) -> PyResult<Duration> {
 
 pub fn deadline(name: &str, limit: Option<f64>) -> PyResult<Option<Instant>> {
     limit.map(|limit| Ok(Instant::now() + seconds(name, limit)?)).transpose()
+}
+
+/// A wait that the caller has left open may be limited by the request that it is made in.
+pub fn or_patience(
+    py: Python<'_>,
+    wait: Option<f64>,
+    held: Option<&Refusal>,
+) -> PyResult<Option<f64>> {
+    if wait.is_some() {
+        return Ok(wait);
+    }
+    py.import("killcord._context")?
+        .call_method1("patience", (held.cloned().map(refused),))?
+        .extract()
 }
 
 struct Unpark(Thread);

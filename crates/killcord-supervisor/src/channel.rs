@@ -24,6 +24,8 @@ pub(crate) struct Plan {
     /// The command's, which need not be the keeper's.
     pub nice: i32,
     pub quota: Option<Quota>,
+    /// A file to remove once the tree is empty. Until then no neighbour speaks for a dead supervisor.
+    pub doubt: Option<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +51,8 @@ pub(crate) enum Report {
     /// The child exists, inside all of the plan's containment, and waits to be let go.
     Ready {
         child: i32,
+        /// That of the PID namespace, which ends only after all the rest of the tree.
+        init: Option<i32>,
         cgroup: Option<PathBuf>,
     },
     NoCgroup(String),

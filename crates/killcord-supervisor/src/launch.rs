@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use killcord_guard::roles;
 use killcord_proto::tree::switch::Order;
 use nix::unistd::Pid;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
@@ -47,7 +48,14 @@ impl Keeper {
             let started = Self::start(&plan, brake.as_ref(), &prepare).await;
             let (keeper, report) =
                 started.map_err(|error| format!("cannot start the keeper: {error}"))?;
-            if let Some(Report::Ready { child, cgroup }) = report {
+            if let Some(Report::Ready { child, init, cgroup }) = report {
+                // Then the kernel proves the tree gone, even if the keeper is killed too.
+                if let (Some(init), Some(doubt), Some(notes)) = (init, &plan.doubt, roles::notes())
+                {
+                    notes.add_child(init);
+                    _ = std::fs::remove_file(doubt);
+                }
+
                 let child = Pid::from_raw(child);
                 if let Some(brake) = brake {
                     brake.fit_to(child);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use killcord::{Action, Builder, Grant, Mode, Refusal};
-use killcord_guard::roles::{NestedGuardListener, Tree, TreeGuard, TreeOptions};
+use killcord_guard::roles::{self, NestedGuardListener, Tree, TreeGuard, TreeOptions};
 use killcord_net::settings::{self, Secret};
 
 use crate::channel::{Plan, ToKeeper};
@@ -129,6 +129,7 @@ async fn prepare(options: Options) -> Result<Ending, Error> {
         user: user.clone(),
         nice,
         quota,
+        doubt: roles::notes().map(|notes| notes.doubt().hand_over()),
     };
     let launched = Keeper::launch(plan, &options.required, |keeper| {
         withhold_tokens(keeper);

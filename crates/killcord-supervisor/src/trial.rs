@@ -35,6 +35,7 @@ pub async fn try_out(mechanism: Mechanism) -> Result<(), String> {
         user: None,
         nice: priority::current(),
         quota: None,
+        doubt: None,
     };
     let (mut tree, trees_end) = socket_pair().map_err(|error| error.to_string())?;
     let connect = move |keeper: &mut Command| {

@@ -13,6 +13,7 @@ use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use killcord::Action;
 use killcord_guard::roles::Relabel;
+use killcord_guard::roles::{self, Doubt};
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio::task::JoinHandle;
@@ -41,6 +42,7 @@ pub(crate) fn open_calls() -> usize {
     MOST_CALLS - CALLS.available_permits()
 }
 
+type Counted = (SemaphorePermit<'static>, Option<Doubt>);
 type ToCaller = oneshot::Sender<Result<Response<Reply>, Denial>>;
 
 #[derive(Clone)]
@@ -67,6 +69,8 @@ impl Carrier {
                 "too many MCP calls are open, or waiting to be cancelled",
             )
         })?;
+        // The call would outlive this process, so no neighbour may say goodbye for it meanwhile.
+        let counted = (counted, roles::notes().map(|notes| notes.doubt()));
         let call = Arc::new(Call::new(id));
         if let Some(session) = &self.session {
             session.add(&call)?;
@@ -105,7 +109,7 @@ impl Carrier {
     async fn keep(
         self,
         call: Arc<Call>,
-        (action, counted): (Arc<Action>, SemaphorePermit<'static>),
+        (action, counted): (Arc<Action>, Counted),
         canceller: Canceller,
         line: JoinHandle<()>,
         _place: Charge,

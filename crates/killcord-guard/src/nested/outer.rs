@@ -12,6 +12,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::HAS_CHILDREN;
+use crate::witness::notes::Note;
 use crate::{Guard, linux};
 
 pub struct NestedGuardListener {
@@ -51,12 +52,20 @@ async fn follow_guard(
 ) -> Option<()> {
     let pid = socket.peer_cred().ok()?.pid()?;
     let process = linux::ProcessWatch::new(pid).ok().filter(|_| admits(pid))?;
-    let family = linux::family_of(pid)?;
+    let identity = linux::Identity::of(pid)?;
 
     let mut line = [0; 33];
     socket.read_exact(&mut line).await.ok()?;
     let entry: WorkerId = str::from_utf8(&line).ok()?.trim_end().parse().ok()?;
     guard.shared().with(|worker| worker.add_nested_guard(entry)).ok().filter(|room| *room)?;
+    // It dies with a supervisor's tree, and can leave no note of its own from in there.
+    let notes = guard.shared().background.notes.clone();
+    let tree = guard
+        .shared()
+        .with(|worker| worker.spec().tree_secret_hash.and(worker.ledger_id()))
+        .ok()?;
+    let note = notes.as_ref().zip(tree).map(|(notes, ledger)| notes.add_entry(entry, Some(ledger)));
+    let remove_note = || note.iter().for_each(Note::remove);
     _ = socket.write_u8(b'\n').await;
     // A closed socket is not a goodbye: only the guard's word or its process's end is.
     let mut has_children = false;
@@ -65,7 +74,10 @@ async fn follow_guard(
             biased;
             Ok(byte) = socket.read_u8() => match byte {
                 HAS_CHILDREN => has_children = true,
-                _ => return guard.shared().with(|worker| worker.remove_nested_guard(entry)).ok(),
+                _ => {
+                    remove_note();
+                    return guard.shared().with(|worker| worker.remove_nested_guard(entry)).ok();
+                }
             },
             Ok(()) = process.ended() => break,
             else => return None,
@@ -74,12 +86,18 @@ async fn follow_guard(
     // The runtime may have heard of the end before the last byte.
     has_children |= socket.into_std().ok()?.read(&mut [0]).is_ok_and(|length| length > 0);
     // What its actions started is its work too, and has not died with it.
-    while has_children {
-        let family = family.clone();
-        has_children = spawn_blocking(move || linux::has_member(&family)).await.ok()?;
-        if has_children {
-            tokio::time::sleep(Duration::from_secs(1)).await;
+    loop {
+        let notes = notes.clone();
+        let goes_on = move || {
+            notes.is_some_and(|notes| notes.show_work_of(identity))
+                || (has_children
+                    && linux::all_marks().is_none_or(|marks| marks.contains(&identity.family())))
+        };
+        if !spawn_blocking(goes_on).await.ok()? {
+            break;
         }
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
+    remove_note();
     guard.shared().with(|worker| worker.on_nested_guard_exited(entry)).ok()
 }

@@ -36,7 +36,7 @@ impl GatewayGuard {
     /// Begins to join, and returns at once.
     pub fn start(mut options: Builder) -> Result<Self, Error> {
         options.role.gateway = true;
-        Ok(Self(options.start()?.0))
+        Ok(Self(options.start()?))
     }
 
     pub fn narrow_watch(&self, roots: Vec<Scope>) {

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use event_listener::EventListener;
+use killcord_net::linux::boot_time;
 use killcord_proto::base::refusal::Refusal;
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::ticket;
@@ -26,7 +27,7 @@ impl HostedGuard {
     /// Begins to join, and returns at once.
     pub fn start(mut options: Builder, parent: Option<String>) -> Result<Self, Error> {
         options.role.parent = parent;
-        Ok(Self(options.start()?.0))
+        Ok(Self(options.start()?))
     }
 
     /// Sends the guard's warnings to the host's own log.
@@ -38,6 +39,23 @@ impl HostedGuard {
     /// Whether the grant still lacks its epochs, so that its ticket would outlive a stop and a resume.
     pub fn is_blank(grant: &Grant) -> bool {
         grant.inner().is_blank()
+    }
+
+    /// What another program needs in order to say this guard's goodbye, if any could.
+    pub fn as_variables(&self) -> Option<Vec<(&'static str, String)>> {
+        self.shared().background.notes.as_ref()?;
+        Some(self.shared().settings.as_ref()?.as_variables())
+    }
+
+    /// A scope of the ticket on which this guard would hear of no stop.
+    pub fn unheard_scope(&self, ticket: &str) -> Result<Option<Scope>, Error> {
+        let ticket = ticket::decode(ticket)?;
+        Ok(self.shared().with(|worker| worker.unheard_scope(&ticket).cloned())?)
+    }
+
+    /// See [`Worker::report_trouble`].
+    pub fn report_trouble(&self, what: &str) {
+        _ = self.shared().with(|worker| worker.report_trouble(what, boot_time()));
     }
 
     /// Whether it still has to hear from a controller for the first time.
@@ -84,7 +102,7 @@ impl HostedGuard {
     /// for every process whose `KILLCORD_ACTIONS` has a mark that begins with the text returned.
     pub fn expect_action_children(&self) -> String {
         self.shared().outer_socket.lock().expect_children();
-        linux::family_of("self").unwrap_or_default()
+        linux::Identity::own().map(linux::Identity::family).unwrap_or_default()
     }
 
     /// The work may be handed over once [`HostedGuard::may_hand_over`] says so of the number returned.

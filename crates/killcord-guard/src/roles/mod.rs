@@ -7,6 +7,7 @@ mod hosted;
 mod tree;
 
 use std::io;
+use std::sync::Arc;
 
 use killcord_proto::base::ticket;
 use tokio::task::JoinHandle;
@@ -19,6 +20,7 @@ pub use crate::linux::forks;
 pub use crate::log::Sink;
 pub use crate::nested::NestedGuardListener;
 use crate::runtime::Background;
+pub use crate::witness::notes::{Doubt, Notes};
 use crate::{Action, Error};
 
 pub trait Relabel {
@@ -49,4 +51,13 @@ pub fn join_tickets(first: &str, second: &str) -> Result<String, Error> {
 pub fn rebase_ticket(derived: &str, base: &str, onto: &str) -> Result<String, Error> {
     let (base, onto) = (ticket::decode(base)?, ticket::decode(onto)?);
     Ok(ticket::encode(&ticket::decode(derived)?.rebased(&base, &onto).map_err(from_grant)?))
+}
+
+/// What this process tells its neighbours, who say goodbye for it if it dies.
+pub fn notes() -> Option<Arc<Notes>> {
+    Background::get().ok()?.notes
+}
+
+pub mod last_goodbye {
+    pub use crate::witness::last_goodbye::{NAME, VARIABLE, say_if_asked};
 }

@@ -40,7 +40,7 @@ use self::observer::Observer;
 use self::used_scopes::UsedScopes;
 use crate::base::format::Understands;
 use crate::base::grant::Grant;
-use crate::base::ids::{Epoch, WorkerId};
+use crate::base::ids::{Epoch, LedgerId, WorkerId};
 use crate::base::problem::Problem;
 use crate::base::spec::Spec;
 use crate::base::time::BootTime;
@@ -130,6 +130,10 @@ impl Worker {
 
     pub fn entry(&self) -> WorkerId {
         self.membership.entry()
+    }
+
+    pub fn ledger_id(&self) -> Option<LedgerId> {
+        Some(self.ledger.view()?.ledger())
     }
 
     pub fn lease_end(&self) -> Option<BootTime> {

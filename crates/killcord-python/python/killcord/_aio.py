@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from killcord import _streams
-from killcord._context import generator_opening
+from killcord._context import generator_opening, patience
 from killcord._errors import Held, Stopped
 from killcord._native import Action, Grant, Guard
 from killcord._work import is_final
@@ -121,7 +121,7 @@ async def redeem(guard: Guard, ticket: str, wait: float | None) -> Grant:
         return grant
 
     try:
-        return await wait_out(guard, attempt, wait)
+        return await wait_out(guard, attempt, patience(None) if wait is None else wait)
     except Held:
         pass
     # Raises the refusal that was waited on.
@@ -131,9 +131,9 @@ async def redeem(guard: Guard, ticket: str, wait: float | None) -> Grant:
 async def begin(action: Action) -> None:
     try:
         return action._begin(0)
-    except Held:
-        pass
-    await wait_out(action.grant._guard, lambda: action._begin(0), action._wait)
+    except Held as held:
+        wait = patience(held) if action._wait is None else action._wait
+    await wait_out(action.grant._guard, lambda: action._begin(0), wait)
 
 
 class Cancelling:

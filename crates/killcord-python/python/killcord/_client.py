@@ -43,7 +43,9 @@ class Client:
         The verdict is that one stop's history, and stays `stopped` after a resume. To learn whether
         the work is stopped now, call `is_stopped`.
         """
-        return self._hold("stop", _target(scope, all, worker) | {"reason": reason, "now": now}, id, timeout)
+        return self._hold(
+            "stop", _target(scope, all, worker) | {"reason": reason, "now": now}, id, timeout
+        )
 
     def pause(
         self,
@@ -137,7 +139,7 @@ class Client:
                 f"the {kind} is not known to be committed; repeat it with id={id!r}: {error}"
             ) from None
         until = began + (verdict["leases_end_ms"] / 1000 + _SLACK if timeout is None else timeout)
-        while (not verdict["lifted"] and _awaited(verdict)):
+        while not verdict["lifted"] and _awaited(verdict):
             if (left := until - time.monotonic()) <= 0:
                 break
             try:

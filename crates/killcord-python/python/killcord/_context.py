@@ -9,12 +9,12 @@ kept under the generator's frame instead, and is found by walking the stack.
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
 from types import FrameType
 from typing import Any
 
-from killcord._errors import Error
+from killcord._errors import Error, Held, Stopped, refusal_in
 from killcord._native import Action, Grant, segment
 from killcord._work import Work
 
@@ -53,7 +53,16 @@ class Among(Block):
 
 
 BLOCK: ContextVar[Action | Block | None] = ContextVar("killcord.block", default=None)
+# How long a hold is waited out where the caller has not said. A web request sets it.
+PATIENCE: ContextVar[Callable[[Held | None], float | None] | None] = ContextVar(
+    "killcord.patience", default=None
+)
 IN_FRAMES: dict[FrameType, list[Action | Block]] = {}
+
+
+def patience(held: Held | None) -> float | None:
+    limit = PATIENCE.get()
+    return None if limit is None else limit(held)
 
 
 def outward(block: Action | Block | None) -> Iterator[Action | Block]:
@@ -186,3 +195,14 @@ def background() -> Iterator[None]:
 
 def tool_action(grant: Grant, name: str, wait: float | None) -> Action:
     return grant.derive(f"tools/{segment(name)}").action(name, wait=wait)
+
+
+def unavailable(name: str, error: BaseException) -> str:
+    """What the model is told, if `error` comes of a stop on a tool. Anything else is raised."""
+    stop = refusal_in(error)
+    if not (isinstance(stop, Stopped) and f"{stop.scope}/".startswith("tools/")):
+        raise error
+    return (
+        f"The tool {name} is unavailable: an operator has stopped it. This call did not finish, "
+        "though part of it may have taken effect. Do not call it again."
+    )

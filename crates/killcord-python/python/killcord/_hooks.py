@@ -52,7 +52,9 @@ def _submit(original: Original, executor: Any, function: Any, /, *args: Any, **k
     is_threaded = not hasattr(executor, "_mp_context") and "Interpreter" not in str(type(executor))
     if is_threaded and (start.works or start.in_generator):
         function = start.carry(function)
-    return _counted(start, original(executor, function, *args, **kwargs))
+    future = original(executor, function, *args, **kwargs)
+    start.note_pool((getattr(executor, "_processes", None) or {}).values())
+    return _counted(start, future)
 
 
 def _counted(start: Start, future: Any) -> Any:
@@ -115,6 +117,7 @@ def _anyio_thread(original: Original, backend: Any, func: Any, /, *args: Any, **
 def _pool_result(original: Original, result: Any, pool: Any, *args: Any, **kwargs: Any) -> None:
     start = Start(shareable=False)
     start.refuse_if_stopped()
+    start.note_pool(pool._pool)
     original(result, pool, *args, **kwargs)
     start.count(_items.PoolJob(result, pool))
 
@@ -219,12 +222,13 @@ def _fork(original: Original) -> Any:
     start = Start(shareable=True)
     start.refuse_if_stopped()
     variables = _variables(start) if start.works else {}
-    forked = original()
-    # `forkpty` gives a descriptor too.
-    if pid := forked if isinstance(forked, int) else forked[0]:
-        start.count_process(pid)
-    else:
-        os.environ.update(variables)
+    with start.unmarked():
+        forked = original()
+        # `forkpty` gives a descriptor too.
+        if pid := forked if isinstance(forked, int) else forked[0]:
+            start.count_process(pid)
+        else:
+            os.environ.update(variables)
     return forked
 
 
@@ -233,9 +237,10 @@ def _start_process(original: Original, process: Any) -> Any:
     if not (start.works or start.is_shared):
         return original(process)
     start.refuse_if_stopped()
-    with start.inside():
-        original(process)
-    start.count_process(process.pid)
+    with start.unmarked():
+        with start.inside():
+            original(process)
+        start.count_process(process.pid)
 
 
 _POPEN = {"Popen.__init__": _popen, "Popen.wait": _wait}

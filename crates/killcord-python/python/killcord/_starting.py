@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from killcord._context import (
     outward,
 )
 from killcord._errors import Stopped
-from killcord._native import Action
+from killcord._native import Action, _Doubt, note_child
 from killcord._work import Item, Work, is_cleaning_up
 
 T = TypeVar("T")
@@ -134,6 +134,26 @@ class Start:
     def count_process(self, pid: int) -> None:
         for work, is_clean_up in self.works.items():
             work.family(is_clean_up).add(pid)
+        if self.works:
+            note_child(pid)
+
+    def note_pool(self, processes: Iterable[Any]) -> None:
+        """A pool's processes would go on with a job if this one were killed."""
+        for process in list(processes) if self.works else ():
+            # A pool of threads has none.
+            if (pid := getattr(process, "pid", None)) and not hasattr(process, "_killcord_noted"):
+                note_child(pid)
+                process._killcord_noted = True
+
+    @contextlib.contextmanager
+    def unmarked(self) -> Iterator[None]:
+        """For starting and counting a child that `/proc` will show no mark on."""
+        doubt = _Doubt() if self.works else None
+        try:
+            yield
+        finally:
+            if doubt:
+                doubt.end()
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """A real controller to throw away, for testing how your own code takes a stop."""
 
 import contextlib
-import importlib.metadata
 import json
 import os
 import secrets
@@ -10,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from unittest import mock
 
-from killcord import Client, Error
+from killcord import Client, Error, _joining
 
 __all__ = ["controller"]
 
@@ -21,8 +20,8 @@ def controller() -> Iterator[Client]:
 
     Gives an admin's client. With pytest, the fixture `killcord_controller` is the same.
     """
-    files = importlib.metadata.files("killcord") or []
-    executable = next(str(file.locate()) for file in files if file.name == "killcord")
+    if (executable := _joining.executable()) is None:
+        raise Error("the `killcord` command was not installed with this package")
     # A test must never reach the fleet that its shell was pointed at.
     others = {name: value for name, value in os.environ.items() if not name.startswith("KILLCORD_")}
     token = secrets.token_hex(32)

@@ -97,6 +97,10 @@ fn keep(inherited: &mut impl Iterator<Item = OwnedFd>) -> io::Result<()> {
     let status = keeper.run();
     let Keeper { tree, supervisor, .. } = keeper;
     drop(tree);
+    if let Some(doubt) = &plan.doubt {
+        _ = std::fs::remove_file(doubt);
+    }
+
     supervisor.map_or(Ok(()), |supervisor| {
         supervisor.get_ref().write_all(&channel::encode(&Report::Ended(status)))
     })

@@ -44,6 +44,7 @@ pub(super) fn prepare(plan: &Plan) -> Result<Prepared, Report> {
     let forked = sys::fork_keeper(cgroup.as_ref().map(Cgroup::folder));
     let ready = forked.as_ref().ok().copied().flatten().map(|child| Report::Ready {
         child: child.as_raw(),
+        init: namespace.as_ref().map(|namespace| namespace.init.as_raw()),
         cgroup: cgroup.as_ref().map(|cgroup| cgroup.path().into()),
     });
     let in_cgroup = cgroup.is_some();

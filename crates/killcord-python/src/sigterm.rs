@@ -1,0 +1,94 @@
+//! A goodbye for a process that SIGTERM is about to end. See [`last_goodbye`].
+//!
+//! The handler is in place only while the signal has its default action, and Python does not see it.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{CString, c_char, c_int};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use killcord_guard::roles::last_goodbye;
+use pyo3::prelude::*;
+
+/// All that the handler needs, made beforehand since it may not allocate.
+struct Plan {
+    pid: u32,
+    guards: BTreeSet<BTreeMap<&'static str, String>>,
+    program: *const c_char,
+    arguments: [*const c_char; 2],
+    environment: Vec<*const c_char>,
+}
+
+/// Set only under the GIL. No plan is ever freed, since a handler may be reading it.
+static PLAN: AtomicPtr<Plan> = AtomicPtr::new(null_mut());
+
+/// A forked child has none until it joins.
+fn plan() -> Option<&'static Plan> {
+    // SAFETY: it is null, or points to a plan that is never freed or changed.
+    unsafe { PLAN.load(Ordering::Acquire).as_ref() }.filter(|plan| plan.pid == std::process::id())
+}
+
+fn leaked(text: impl Into<Vec<u8>>) -> *const c_char {
+    CString::new(text).unwrap_or_default().into_raw()
+}
+
+/// `variables` are one more guard's.
+pub fn prepare(executable: PathBuf, variables: Vec<(&'static str, String)>) {
+    let mut guards = plan().map(|plan| plan.guards.clone()).unwrap_or_default();
+    if guards.insert(variables.into_iter().collect()) {
+        let own = format!("{}={}", last_goodbye::VARIABLE, serde_json::json!(guards));
+        let trust = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter();
+        let trust = trust.filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?)));
+        let plan = Plan {
+            pid: std::process::id(),
+            guards,
+            program: leaked(executable.into_os_string().into_vec()),
+            arguments: [leaked(last_goodbye::NAME), null()],
+            environment: trust.chain([own]).map(leaked).chain([null()]).collect(),
+        };
+        PLAN.store(Box::into_raw(plan.into()), Ordering::Release);
+    }
+    catch_default_sigterm();
+}
+
+/// Call it again whenever the program has put the default action back.
+#[pyfunction]
+pub fn catch_default_sigterm() {
+    // The default action does nothing to PID 1.
+    if plan().is_none_or(|plan| plan.pid == 1) {
+        return;
+    }
+    // SAFETY: a zeroed `sigaction` is valid, and the handler makes only calls that a handler may.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        if libc::sigaction(libc::SIGTERM, null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_DFL
+        {
+            action.sa_sigaction = on_sigterm as extern "C" fn(c_int) as usize;
+            // The next program keeps this mask, so no other signal can change how the process ends.
+            libc::sigfillset(&raw mut action.sa_mask);
+            action.sa_flags = 0;
+            libc::sigaction(libc::SIGTERM, &raw const action, null_mut());
+        }
+    }
+}
+
+extern "C" fn on_sigterm(signal: c_int) {
+    // SAFETY: each call is async-signal-safe, and each list ends in a null and is never freed.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, null(), &raw mut action);
+        // Native code that has since set a handler of its own may call the one that it replaced.
+        if action.sa_sigaction != on_sigterm as extern "C" fn(c_int) as usize {
+            return;
+        }
+        if let Some(plan) = plan() {
+            libc::execve(plan.program, plan.arguments.as_ptr(), plan.environment.as_ptr());
+        }
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}
