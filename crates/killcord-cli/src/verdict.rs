@@ -3,14 +3,15 @@
 
 use std::time::Duration;
 
-use crate::exit::Exit;
 use killcord::{Mode, Scope};
 use killcord_proto::api::{Counts, Verdict};
 use killcord_proto::base::text::{Plain, some_of};
 use killcord_proto::base::time::format_duration;
+use killcord_proto::store::recovery::LOST_ROSTER;
 use killcord_proto::store::roster::Presence;
 use killcord_proto::store::verdict::{VerdictKind, VerdictState, WorkerState};
 
+use crate::exit::Exit;
 use crate::output::{self, count};
 
 const NAMES_AFTER_A_STOP: usize = 20;
@@ -123,6 +124,9 @@ pub fn print(verdict: &Verdict, all_names: bool) {
         let meaning = match worker.state {
             _ if verdict.kind == VerdictKind::Drill => "no answer",
             _ if worker.mode == Mode::Observe => "it only observes, and goes on",
+            WorkerState::Waiting if worker.name == LOST_ROSTER => {
+                "no answer; workers that only the lost records knew may still start work"
+            }
             WorkerState::Waiting if worker.mode == Mode::FailOpen => {
                 "no answer; it fails open, so it may still start work"
             }

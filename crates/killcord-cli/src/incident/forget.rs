@@ -79,7 +79,7 @@ async fn lost_workers(
     for worker in lost.into_iter().rev() {
         let why_not = match worker.supervisor {
             _ if worker.marked => "it may have work elsewhere",
-            _ if worker.mode == Mode::FailOpen => "it fails open, so it may be working still",
+            _ if worker.mode == Mode::FailOpen => "it may be failing open, and working still",
             Some(run) if !chosen.contains_key(&run) => "its `killcord run` still answers for it",
             _ => {
                 chosen.insert(worker.serial, worker.name);

@@ -181,7 +181,7 @@ fn a_rolled_back_store_halts_until_an_admin_recovers() {
     let held_at = effects.assert_still();
 
     lab.kc("recover").exits(2).complains("tokens revoked in them will be valid again");
-    let stop = lab.kc("recover --yes --json").exits(0).json();
+    let stop = lab.kc("recover --yes --json --never-fail-open").exits(0).json();
     assert!(
         stop["epoch"].as_u64() > lost["epoch"].as_u64() && lab.status()["ledger"] != lost["ledger"]
     );
@@ -214,7 +214,7 @@ fn a_backup_taken_while_serving_restores_as_a_successor_that_workers_join() {
     lab.kc(&format!("{restore} --yes")).exits(1).complains("another `killcord serve`");
     lab.kill_controller();
     lab.kc(restore).exits(2).complains("valid again: leaked");
-    let stop = lab.kc(&format!("{restore} --yes --json")).exits(0).json();
+    let stop = lab.kc(&format!("{restore} --yes --json --never-fail-open")).exits(0).json();
     assert!(stop["epoch"].as_u64() > newest["epoch"].as_u64());
     lab.start_controller();
 
@@ -293,7 +293,10 @@ fn a_worker_takes_no_lease_from_an_emptied_controller() {
 #[test]
 fn forget_counts_a_lost_worker_as_stopped_and_says_so() {
     let lab = Lab::new();
-    let (dead, _) = lab.worker("a", "--scope prod/a --lease 1s");
+    // Without a note, as on another host: its successor would otherwise say its goodbye.
+    let mut dead = lab.supervise("--name a --scope prod/a --lease 1s", &lab.effects("a").busy());
+    let dead = dead.env("KILLCORD_WITNESS", "off").start();
+    lab.effects("a").assert_growing();
     lab.kc("forget a --yes").exits(1).complains("may still hold a lease");
     drop(dead);
     lab.await_presence("a", "lost");

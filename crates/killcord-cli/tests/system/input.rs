@@ -96,7 +96,7 @@ fn with_no_controller_each_command_names_the_cause_and_the_next_step() {
             .exits(status)
             .complains(&lab.url())
             .complains("Connection refused")
-            .complains("killcord serve");
+            .complains("Look at those controllers");
     };
     unreachable(lab.command("status"), 1);
     unreachable(lab.command("check --scope a"), 75);

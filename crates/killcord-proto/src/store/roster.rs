@@ -196,7 +196,12 @@ impl Roster {
         let Some(named) = named else { return self.concerned_by(scope) };
         let is_reached =
             |serial: &Serial| self.get(*serial).is_some_and(|it| named.reaches(&it.spec));
-        self.filed_under(scope).iter().filter(is_reached).collect()
+        // Nobody knows what the workers of lost records are called.
+        let stands_in = |serial: &Serial| {
+            self.get(*serial).is_some_and(|it| it.stands_for_lost_roster() && !it.kept_for_verdict)
+        };
+        let unknown = self.gateways.iter().filter(stands_in);
+        self.filed_under(scope).iter().filter(is_reached).chain(unknown).collect()
     }
 
     pub(crate) fn troubled(&self) -> &Serials {

@@ -2,6 +2,7 @@
 
 use killcord_proto::api::{LogQuery, StatusQuery};
 use killcord_proto::base::role;
+use killcord_proto::store::recovery::LOST_ROSTER;
 
 use crate::prelude::*;
 
@@ -94,4 +95,15 @@ fn it_stays_within_its_senders_scopes_and_only_those_who_reach_them_see_or_lift_
     fleet.command("here", resume()).unwrap();
     let log = fleet.read("here", |reader| reader.log(&LogQuery::default())).unwrap();
     assert_eq!(log.records.iter().filter(|line| line.epoch >= missed).count(), 2);
+}
+
+#[test]
+fn after_a_recovery_it_waits_for_the_unknown_roster_which_may_hold_any_name() {
+    let mut fleet = replicas(256, &[]);
+    fleet.recover(true).unwrap();
+    let stop = by_name(&mut fleet, "admin", RestrictionKind::Stop, "a");
+    assert_eq!((fleet.verdict(stop), fleet.report(stop).matched), (VerdictState::Committed, false));
+    fleet.pass(2 * Fleet::MAX_LEASE);
+    fleet.forget(LOST_ROSTER).unwrap();
+    assert_eq!(fleet.verdict(stop), VerdictState::Stopped);
 }

@@ -76,8 +76,12 @@ pub(super) fn restrict(
     }
 
     let concerned = draft.state.roster.reached_by(&scope, worker.as_ref());
-    let matched =
-        if worker.is_some() { !concerned.is_empty() } else { draft.state.matches(&scope) };
+    let matched = if worker.is_some() {
+        let mut entries = concerned.iter().filter_map(|serial| draft.state.roster.get(serial));
+        entries.any(|entry| !entry.stands_for_lost_roster())
+    } else {
+        draft.state.matches(&scope)
+    };
     let event = match kind {
         RestrictionKind::Stop => Event::Stop { scope, id: id.clone(), skip_grace, worker },
         RestrictionKind::Pause => Event::Pause { scope, id: id.clone(), worker },

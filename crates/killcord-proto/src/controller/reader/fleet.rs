@@ -39,8 +39,9 @@ impl Reader<'_> {
             (&concerned & state.roster.failing_open()).len(),
         );
         let concerned = concerned.iter().filter_map(|serial| state.roster.get(serial));
-        let (workers, watchers): (Vec<_>, Vec<_>) =
-            concerned.partition(|entry| named.is_some() || covers(&entry.spec.scopes));
+        let (workers, watchers): (Vec<_>, Vec<_>) = concerned.partition(|entry| {
+            (named.is_some() && !entry.stands_for_lost_roster()) || covers(&entry.spec.scopes)
+        });
         let agents: Vec<_> = state
             .tokens
             .agents()
