@@ -151,10 +151,10 @@ def test_renewal_needs_no_gil(operator):
         grant.check()
 
 
-def test_guards_share_one_thread(processes):
+def test_guards_share_one_thread_for_leases_and_one_for_the_log(processes):
     script = processes.python("""
         guards = [killcord.connect(f"prod/{number}") for number in range(5)]
-        assert len(os.listdir("/proc/self/task")) == 2
+        assert len(os.listdir("/proc/self/task")) == 3
     """)
     assert script.wait() == 0
 

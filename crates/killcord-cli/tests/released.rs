@@ -169,3 +169,35 @@ fn each_command_line_and_gateway_works_with_the_other_controller() {
         }
     }
 }
+
+#[test]
+fn an_old_controller_gets_no_answer_from_an_observer_and_holds_a_worker_that_would_fail_open() {
+    let lab = Lab::without_controller();
+    let controller = serve(&lab, Old, 7117, "--data data");
+    let (observer, observed) = lab.worker("observer", "--scope observed --mode observe");
+    let (_open, held) = lab.worker("open", "--scope open --mode fail-open");
+    eventually("the warning", || observer.stderr().contains("does not know the mode"));
+    lab.kc("stop observed").exits(3).prints("observer");
+    drop(controller);
+    std::thread::sleep(support::LEASE);
+    held.assert_still();
+    observed.assert_growing();
+}
+
+#[test]
+fn an_old_guard_obeys_a_stop_by_name_and_its_replica_goes_on() {
+    let lab = Lab::new();
+    let [(bad, ended), (_good, spared)] = ["bad", "good"].map(|name| {
+        let effects = lab.effects(name);
+        let mut run = command(&lab, Old, &format!("run --scope prod --name {name} -- sh -c"));
+        let run = run.arg(effects.busy()).start();
+        effects.assert_growing();
+        (run, effects)
+    });
+    lab.kc("stop --worker bad").exits(0);
+    ended.assert_still();
+    bad.finish().exits(77);
+    spared.assert_growing();
+    command(&lab, Old, "status").run().exits(0).prints("@worker/bad");
+    command(&lab, Old, "log").run().exits(0);
+}

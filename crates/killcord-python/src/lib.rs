@@ -7,6 +7,7 @@ mod exit;
 mod frames;
 mod grant;
 mod guard;
+mod log;
 mod notes;
 mod per_process;
 mod sigterm;

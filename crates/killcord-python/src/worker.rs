@@ -1,11 +1,8 @@
 //! The worker behind a `killcord.Guard`, which each forked child joins again as.
 
-use std::io::Write;
-use std::os::fd::IntoRawFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use killcord::{Builder, Error, Mode, Refusal};
@@ -16,7 +13,7 @@ use tokio::task::AbortHandle;
 
 use crate::errors::{raise, refused};
 use crate::per_process::PerProcess;
-use crate::{sigterm, waiting};
+use crate::{log, sigterm, waiting};
 
 pub struct Worker {
     options: Builder,
@@ -38,19 +35,15 @@ struct Joined {
 }
 
 impl Joined {
-    /// The background thread never takes the GIL, so its warnings reach Python through a socket.
     fn by(
         py: Python<'_>,
         options: Builder,
         join: impl FnOnce(Builder) -> PyResult<HostedGuard>,
     ) -> PyResult<Self> {
-        let (reader, writer) = UnixStream::pair()?;
-        reader.set_nonblocking(true).and(writer.set_nonblocking(true))?;
-        let sink = move |line: &str| _ = (&writer).write_all(format!("{line}\n").as_bytes());
+        let sink = log::sink(py)?;
         let joining = py.import("killcord._joining")?;
-        joining.call_method1("log_from", (reader.into_raw_fd(),))?;
         let executable: Option<PathBuf> = joining.call_method0("executable")?.extract()?;
-        let guard = join(HostedGuard::logging_to(options, Arc::new(sink)))?;
+        let guard = join(HostedGuard::logging_to(options, sink))?;
         if let Some((executable, variables)) = executable.zip(guard.as_variables()) {
             sigterm::prepare(executable, variables);
         }

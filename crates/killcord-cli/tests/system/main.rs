@@ -19,6 +19,7 @@ mod load;
 mod messages;
 mod nesting;
 mod paths;
+mod rollout;
 mod sandboxes;
 mod signals;
 mod stopping;

@@ -18,7 +18,7 @@ _LOG = logging.getLogger("killcord")
 
 
 class _Warnings:
-    """One guard's, which come a line at a time."""
+    """Those of this process's guards, which come a line at a time."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._partial, self._lock = descriptor, b"", threading.Lock()
@@ -39,7 +39,6 @@ class _Warnings:
             news.register(self._descriptor, selectors.EVENT_READ)
             while self.log():
                 news.select()
-            os.close(self._descriptor)
 
 
 _OPEN: set[_Warnings] = set()
@@ -68,7 +67,8 @@ def _stop_logging() -> None:
 
 def log_totals(guard: _native.Guard) -> None:
     if any(guard.observed.values()):
-        _LOG.warning("killcord: observing: in all, it would have %s", guard.observed)
+        totals = "refused %(refused)d actions, held %(held)d and cancelled %(cancelled)d"
+        _LOG.warning(f"killcord: observing: in all it would have {totals}", guard.observed)
 
 
 @functools.cache
