@@ -17,7 +17,8 @@ TASKS = """
     app.conf.task_acks_late = "LATE" in os.environ
     if "PLAIN" not in os.environ:
         strict, wait = "STRICT" in os.environ, float(os.environ.get("WAIT", 0))
-        killcord.celery.install(app, "prod/consumer", require_tickets=strict, wait=wait)
+        options = dict(require_tickets=strict, wait=wait, dead_letter=os.environ.get("DEAD"))
+        killcord.celery.install(app, "prod/consumer", **options)
 
     @celery.signals.worker_ready.connect
     def register_late(sender, **_):
@@ -310,3 +311,50 @@ def test_a_stopped_chords_body_is_revoked_on_a_backend_that_polls(operator, queu
         queue.consumer(BACKEND=backend)
         assert {final(result) for result in [one, chained, *grouped.results]} == {"REVOKED"}
     assert not queue.effects.lines()
+
+
+def test_revoked_tasks_are_kept_and_replayed_under_their_scopes(processes, operator, guard):
+    queue = Queue(processes)
+    results = {}
+    for job in "ab":
+        with guard.grant().derive(f"jobs/{job}"):
+            results[job] = queue.send(job)
+        operator.stop(f"jobs/{job}")
+    queue.consumer(DEAD="revoked")
+    eventually(lambda: all(result.state == "REVOKED" for result in results.values()))
+    operator.resume("jobs/a")
+    assert killcord.celery.replay(queue.app, "revoked", only=lambda it: it["task"] != "work") == 0
+    assert killcord.celery.replay(queue.app, "revoked") == 1
+    eventually(lambda: queue.effects.lines() == ["a"])
+    operator.resume("jobs/b")
+    assert [killcord.celery.replay(queue.app, "revoked") for _ in range(2)] == [1, 0]
+    eventually(lambda: queue.app.AsyncResult(results["b"].id).state == "SUCCESS")
+    assert queue.effects.lines() == ["a", "b"]
+
+
+def test_a_task_that_a_stop_by_name_cuts_goes_to_a_replica(processes, operator, guard):
+    queue = Queue(processes)
+    queue.consumer("-n", "bad@host")
+    with guard.grant():
+        result = queue.send(name="shell")
+    queue.effects.assert_growing()
+    assert operator.stop(worker="bad@host")["state"] == "stopped"
+    queue.effects.assert_still()
+    queue.consumer("-n", "good@host")
+    queue.effects.assert_growing()
+    assert result.state == "PENDING"
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_a_consumer_that_lacks_a_scope_shows_it_and_fails_a_drill(processes, guard, mode):
+    queue = Queue(processes)
+    narrow = ["--role", "worker", "--scope", "prod", "--allow", "observe"]
+    queue.consumer(
+        KILLCORD_TOKEN=killcord_command("token", "create", "t", *narrow), KILLCORD_MODE=mode
+    )
+    killcord_command("drill", "--all")
+    with guard.grant().derive("jobs/1"):
+        queue.send("x")
+    eventually(lambda: "stop on jobs/1" in killcord_command("status"))
+    assert "tasks queued" in killcord_command("drill", "--all", status=3)
+    eventually(lambda: queue.effects.lines() == (["x"] if mode == "observe" else []))

@@ -124,7 +124,7 @@ def test_a_restart_does_not_revive_a_stopped_thread(operator, guard, model, tmp_
         killcord.connect("prod/agent", watch="tools") as guard,
     ):
         restarted = agent(model, guard, tools, checkpointer=saver)
-        for again in None, GO:
+        for again in None, {"messages": []}:
             with pytest.raises(killcord.Stopped):
                 restarted.invoke(again, thread)
         assert not effects
@@ -193,3 +193,56 @@ async def test_a_tool_node_or_a_subgraph_can_be_a_node(operator, guard, run, kin
     with pytest.raises(killcord.Stopped, match="tools/email"):
         await run(graph, state)
     assert effects == ["sent"]
+
+
+async def test_a_stopped_tool_can_be_told_to_the_model(operator, guard, model, run):
+    ran = []
+    middleware = [KillcordMiddleware(guard, tell_model=True)]
+    graph = create_agent(chat(model), [tool("email", lambda: ran.append(1))], middleware=middleware)
+    operator.stop("tools/email")
+    assert ((await run(graph))["messages"][-1].content, ran) == ("done", [])
+    assert "unavailable" in model.requests[-1]["messages"][-1]["content"]
+    operator.stop("prod")
+    with pytest.raises(killcord.Stopped):
+        graph.invoke(GO)
+
+
+def test_a_new_message_starts_a_new_run_on_a_thread_that_was_cut(operator, guard, model, tmp_path):
+    def cut_once():
+        if len(model.requests) == 1:
+            operator.resume(operator.stop("prod", timeout=0)["epoch"])
+            eventually(killcord.current()._ended)
+            killcord.current().check()
+        return True
+
+    thread = {"configurable": {"thread_id": "t"}}
+    with SqliteSaver.from_conn_string(str(tmp_path / "db")) as saver:
+        graph = agent(model, guard, [tool("email", cut_once)], checkpointer=saver)
+        for again in GO, None, {"messages": []}:
+            with pytest.raises(killcord.Stopped):
+                graph.invoke(again, thread)
+        guard.redeem(eventually(lambda: fresh_ticket(guard)))
+        assert graph.invoke({"messages": "hello"}, thread)["messages"][-1].content == "done"
+    roles = [message["role"] for message in model.requests[1]["messages"]]
+    assert roles == ["user", "assistant", "tool", "user"]
+
+
+def fresh_ticket(guard):
+    try:
+        return guard.grant().ticket
+    except killcord.Stopped:
+        return None
+
+
+def test_a_new_message_does_not_revive_a_ticket_that_its_caller_gave(
+    operator, guard, model, tmp_path
+):
+    job = {"messages": "go", "killcord_ticket": guard.grant().ticket}
+    operator.resume(operator.stop("prod")["epoch"])
+    eventually(lambda: fresh_ticket(guard))
+    with SqliteSaver.from_conn_string(str(tmp_path / "db")) as saver:
+        graph = agent(model, guard, [], checkpointer=saver)
+        for delivery in job, job, GO:
+            with pytest.raises(killcord.Stopped):
+                graph.invoke(delivery, {"configurable": {"thread_id": "t"}})
+    assert model.requests == []

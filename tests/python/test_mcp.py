@@ -14,7 +14,8 @@ SERVER = """
     from killcord.mcp import KillcordMiddleware
 
     guard = killcord.connect("prod/server", watch="tools")
-    server = MCPServer("test", middleware=[KillcordMiddleware(guard, wait=0.2)])
+    gate = KillcordMiddleware(guard, wait=0.2, tell_model="TELL" in os.environ)
+    server = MCPServer("test", middleware=[gate])
 
     @server.tool()
     async def slow() -> None:
@@ -75,3 +76,14 @@ async def test_a_blocking_tool_is_draining_until_it_returns(operator, processes)
         (processes.folder / "finish").touch()
         assert await code_of(running) == STOPPED
         assert operator.verdict(verdict["epoch"], wait=30)["state"] == "stopped"
+
+
+async def test_a_stopped_tool_can_be_told_to_the_model(processes, operator, monkeypatch):
+    monkeypatch.setenv("TELL", "1")
+    operator.stop("tools/slow")
+    async with client(processes) as caller:
+        result = await caller.call_tool("slow")
+        assert result.is_error and "unavailable" in result.content[0].text
+        await asyncio.to_thread(operator.stop, "prod")
+        assert await code_of(caller.call_tool("nested")) == STOPPED
+    assert processes.effects.lines() == []

@@ -187,3 +187,12 @@ def test_an_sdk_that_lacks_the_private_name_is_refused(guard, monkeypatch):
     monkeypatch.delattr("agents.tool._invoke_function_tool_with_metadata")
     with pytest.raises(killcord.Error, match="cannot be guarded"):
         install(guard)
+
+
+async def test_a_stopped_tool_can_be_told_to_the_model(agent, guard, operator, model):
+    install(guard, tell_model=True)
+    operator.stop("tools/email")
+    ran = []
+    result = await Runner.run(agent(tools=[tool("email", lambda: ran.append(1))]), "go")
+    assert (result.final_output, ran) == ("done", [])
+    assert "unavailable" in str(model.requests[-1]["messages"][-1]["content"])

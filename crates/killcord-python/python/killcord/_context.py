@@ -197,11 +197,11 @@ def tool_action(grant: Grant, name: str, wait: float | None) -> Action:
     return grant.derive(f"tools/{segment(name)}").action(name, wait=wait)
 
 
-def unavailable(name: str, error: BaseException) -> str:
-    """What the model is told, if `error` comes of a stop on a tool. Anything else is raised."""
+def unavailable(name: str, error: BaseException) -> str | None:
+    """What the model is told, if `error` comes of a stop on a tool."""
     stop = refusal_in(error)
     if not (isinstance(stop, Stopped) and f"{stop.scope}/".startswith("tools/")):
-        raise error
+        return None
     return (
         f"The tool {name} is unavailable: an operator has stopped it. This call did not finish, "
         "though part of it may have taken effect. Do not call it again."

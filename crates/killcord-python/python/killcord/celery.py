@@ -14,16 +14,16 @@ from celery import bootsteps, signals, states
 from celery._state import get_current_worker_task
 from celery.exceptions import Ignore, TaskRevokedError
 
-from killcord import Action, Client, Grant, Guard, _native
+from killcord import Action, Client, Grant, Guard, _dead_letters, _native
+from killcord._client import BY_NAME
 from killcord._connect import as_list, join
 from killcord._context import current_grant, innermost, outward
+from killcord._dead_letters import HEADER, replay
 from killcord._errors import Denied, Error, Held, Invalid, Stopped, Unreachable, refusal_in
 from killcord._starting import raise_if_cut
 from killcord._wrapping import Original, wrap
 
-__all__ = ["HEADER", "install"]
-
-HEADER = "killcord_ticket"
+__all__ = ["HEADER", "install", "replay"]
 
 _SETTING = "killcord_gate"
 _LOG = logging.getLogger("killcord")
@@ -41,29 +41,50 @@ def install(
     require_tickets: bool = False,
     wait: float = 0.0,
     lease: float = 5.0,
+    mode: str | None = None,
+    dead_letter: str | None = None,
 ) -> None:
     """Stamps each task with the current grant's ticket, and makes this app's workers honour it.
 
     `scope` is the consumer's own. It watches all that its token allows, unless `watch` says less.
-    A held task waits `wait` seconds in its worker, and then goes back on the queue.
+    A held task waits `wait` seconds in its worker, and then goes back on the queue. A revoked task
+    is copied to the queue `dead_letter`, for `replay`.
     """
     _hook_celery()
 
     # Unlike a signal's handler, a step that fails keeps the worker from starting unguarded.
     class Join(bootsteps.Step):  # type: ignore[misc]
         def __init__(self, worker: Any, **_options: Any) -> None:
-            roots = (
-                Client()._get("/v1/whoami")["token"]["scopes"] or None
-                if watch is None
-                else as_list(watch)
+            roots = _allowed_roots(mode) if watch is None else as_list(watch)
+            gate = _Gate(
+                as_list(scope),
+                roots,
+                worker.hostname,
+                lease,
+                require_tickets,
+                wait,
+                mode,
+                dead_letter,
             )
-            gate = _Gate(as_list(scope), roots, worker.hostname, lease, require_tickets, wait)
             worker.killcord_guard = gate.guard
             # The settings are all of the app that reaches a pool's spawned process.
             worker.app.conf[_SETTING] = gate
 
     app.steps["worker"].add(Join)
     app.steps["consumer"].add(_Intake)
+
+
+def _allowed_roots(mode: str | None) -> list[str] | None:
+    mode = (mode or os.environ.get("KILLCORD_MODE", "")).strip().lower()
+    try:
+        return None if mode == "off" else Client()._get("/v1/whoami")["token"]["scopes"] or None
+    except Error as error:
+        if mode != "observe":
+            raise
+        _LOG.warning(
+            "killcord: watching everything; if the token has scopes, give `watch`: %s", error
+        )
+        return None
 
 
 def _hook_celery() -> None:
@@ -148,15 +169,17 @@ class _Gate:
     lease: float
     require_tickets: bool
     wait: float
+    mode: str | None
+    dead_letter: str | None
 
     @functools.cached_property
     def guard(self) -> Guard:
-        return join(self.scopes, self.roots, self.name, self.lease)
+        return join(self.scopes, self.roots, self.name, self.lease, mode=self.mode)
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = f"{self.name[:150]}:spawned"
         options = self.scopes, self.roots, name, self.lease, self.require_tickets, self.wait
-        return _gate_in_a_spawned_process, options
+        return _gate_in_a_spawned_process, (*options, self.mode, self.dead_letter)
 
     def admit_eagerly(self, task: Any) -> _Running:
         """`task.apply()` is part of its caller's work, so a refusal is the caller's to handle."""
@@ -170,8 +193,11 @@ class _Gate:
 
     def admit(self, task: Any) -> _Running:
         ticket = (task.request.headers or {}).get(HEADER)
-        if ticket is None and self.require_tickets:
-            _revoke(task, "it has no ticket, and this consumer requires one")
+        if flaw := self._flaw_in(ticket):
+            if self.guard.mode in ("enforce", "fail-open"):
+                _revoke(task, flaw)
+            _LOG.warning("%s[%s] would have been revoked: %s", task.name, task.request.id, flaw)
+            ticket = None
         try:
             grant = self.guard.grant() if ticket is None else self._redeem(task, ticket)
             running = _start(grant, task, ticket or grant.ticket, self.wait)
@@ -192,11 +218,24 @@ class _Gate:
             )
         return running
 
-    def _redeem(self, task: Any, ticket: object) -> Grant:
+    def _flaw_in(self, ticket: object) -> str | None:
+        if ticket is None:
+            return (
+                "it has no ticket, and this consumer requires one" if self.require_tickets else None
+            )
         try:
-            _native.join_tickets(str(ticket), str(ticket))
+            _native.ticket_scopes(str(ticket))
         except Invalid as error:
-            _revoke(task, str(error))
+            return str(error)
+        return None
+
+    def _redeem(self, task: Any, ticket: object) -> Grant:
+        if scope := self.guard._unheard_scope(str(ticket)):
+            leaves = "would leave" if self.guard.mode == "observe" else "leaves"
+            self.guard._report_trouble(
+                f"it {leaves} tasks queued, such as {task.name}, since it would not hear of a stop "
+                f"on {scope}. Allow that scope in its token, and in any `watch`"
+            )
         try:
             try:
                 return self.guard.redeem(str(ticket), wait=self.wait)
@@ -214,6 +253,8 @@ class _Gate:
 
 def _revoke(task: Any, why: str) -> NoReturn:
     _LOG.warning("%s[%s] is revoked: %s", task.name, task.request.id, why)
+    if queue := task._killcord.dead_letter:
+        _dead_letters.keep(task, queue, why)
     # `Ignore` alone would leave the result pending for ever, and so the rest of its chain.
     error = TaskRevokedError(f"killcord: {why}")
     if task.name == "celery.chord_unlock":
@@ -272,6 +313,9 @@ class _Guarded:
             # Let through, it would end the pool's process.
             if (refusal := refusal_in(error)) is None or self.request.is_eager:
                 raise
+            # If a stop covers its ticket too, the next consumer revokes it.
+            if isinstance(refusal, Stopped) and (refusal.scope or "").startswith(BY_NAME):
+                _put_back(self, None)
             if isinstance(refusal, Stopped):
                 _revoke(self, str(refusal))
             raise Error(f"the task gave up while it was held: {refusal}") from None

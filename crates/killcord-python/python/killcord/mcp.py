@@ -6,9 +6,10 @@ from typing import Any
 import anyio
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 from mcp.shared.exceptions import MCPError
+from mcp.types import CallToolResult, TextContent
 
 from killcord import Guard, Invalid, Stopped, _aio
-from killcord._context import tool_action
+from killcord._context import tool_action, unavailable
 from killcord._errors import refusal_in
 
 __all__ = ["HELD", "STOPPED", "KillcordMiddleware"]
@@ -22,11 +23,14 @@ _INVALID_PARAMS = -32602
 class KillcordMiddleware:
     """Makes each tool call an action under `tools/NAME`, with a grant of its own.
 
-    A pause or a lapse makes the call wait, for at most `wait` seconds.
+    A pause or a lapse makes the call wait, for at most `wait` seconds. With `tell_model`, a stop on
+    a tool gives a result that says so, in place of an error.
     """
 
-    def __init__(self, guard: Guard, *, wait: float | None = None) -> None:
-        self._guard, self._wait = guard, wait
+    def __init__(
+        self, guard: Guard, *, wait: float | None = None, tell_model: bool = False
+    ) -> None:
+        self._guard, self._wait, self._tell_model = guard, wait, tell_model
 
     async def __call__(
         self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
@@ -39,6 +43,10 @@ class KillcordMiddleware:
             # Let through, it would end the server.
             if (refusal := refusal_in(error)) is None:
                 raise
+            if self._tell_model and (
+                text := unavailable(str((ctx.params or {}).get("name")), refusal)
+            ):
+                return CallToolResult(content=[TextContent(type="text", text=text)], is_error=True)
             code = STOPPED if isinstance(refusal, Stopped) else HELD
             raise MCPError(code, f"killcord: {refusal}", {"epoch": refusal.epoch}) from None
 

@@ -12,41 +12,52 @@ from agents import FunctionTool, RunHooks, RunResult, RunResultStreaming
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
 from killcord import Action, Grant, Guard, Refused, _aio
-from killcord._context import among, background, current, current_grant, tool_action
+from killcord._context import among, background, current, current_grant, tool_action, unavailable
 from killcord._wrapping import Original, when_imported, wrap
 
 __all__ = ["install"]
 
 
-def install(guard: Guard, *, wait: float | None = None) -> None:
+def install(guard: Guard, *, wait: float | None = None, tell_model: bool = False) -> None:
     """Guards every run in this process: handoffs, `as_tool()` sub-agents and realtime sessions too.
 
     A run takes the current grant, or a new one. Each model call is an action, and each tool call
     one under `tools/NAME`. A pause or a lapse makes a run wait, for at most `wait` seconds a time.
+    With `tell_model`, a stop on a function tool tells the model so, and the run goes on.
     """
     # Every function tool is called through this, even where no hook is. The tool itself must be
     # left as it is, since the SDK's approvals depend on its invoker's type and identity.
     for module in agents.tool, agents.run_internal.tool_execution:
         wrap(module, "_invoke_function_tool_with_metadata", _invoke_tool)
     when_imported("agents.realtime.session", _guard_realtime_sessions)
-    set_default_agent_runner(_Runner(guard, wait))
+    set_default_agent_runner(_Runner(guard, wait, tell_model))
 
 
 async def _invoke_tool(original: Original, *, function_tool: FunctionTool, **call: Any) -> Any:
     if (run := _RUN.get()) is None:
         return await original(function_tool=function_tool, **call)
-    async with tool_action(current(), function_tool.name, run.wait):
-        return await original(function_tool=function_tool, **call)
+    try:
+        async with tool_action(current(), function_tool.name, run.wait):
+            return await original(function_tool=function_tool, **call)
+    except BaseException as error:
+        if not (run.tell_model and (text := unavailable(function_tool.name, error))):
+            raise
+        return agents.tool._FunctionToolInvocationResult(text, is_sdk_generated_error=True)
 
 
 class _Runner(AgentRunner):
     """A sub-agent gets none of its parent's hooks, but it does pass through the default runner."""
 
-    def __init__(self, guard: Guard, wait: float | None) -> None:
-        self._guard, self._wait = guard, wait
+    def __init__(self, guard: Guard, wait: float | None, tell_model: bool) -> None:
+        self._guard, self._wait, self._tell_model = guard, wait, tell_model
 
     def new_run(self, hooks: RunHooks[Any] | None = None) -> "_Run":
-        return _Run(current_grant() or self._guard.grant(), self._wait, hooks or RunHooks())
+        return _Run(
+            current_grant() or self._guard.grant(),
+            self._wait,
+            self._tell_model,
+            hooks or RunHooks(),
+        )
 
     async def run(self, starting_agent: Any, input: Any, **options: Any) -> RunResult:
         options["hooks"] = run = self.new_run(options.get("hooks"))
@@ -73,8 +84,10 @@ class _Runner(AgentRunner):
 class _Run(RunHooks[Any]):
     """One run's actions. The SDK has hooks for their starts and ends, but not their failures."""
 
-    def __init__(self, grant: Grant, wait: float | None, users: RunHooks[Any]) -> None:
-        self.grant, self.wait, self._users = grant, wait, users
+    def __init__(
+        self, grant: Grant, wait: float | None, tell_model: bool, users: RunHooks[Any]
+    ) -> None:
+        self.grant, self.wait, self.tell_model, self._users = grant, wait, tell_model, users
         self._open: list[Action] = []
         self._owners: list[object] = []
         self._watched = [grant]
