@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -135,3 +136,8 @@ class Cable:
         with contextlib.suppress(OSError):
             self.listener.shutdown(socket.SHUT_RDWR)
         self.listener.close()
+
+
+def shell_loop(effects):
+    path = shlex.quote(str(effects.path))
+    return f"exec 3>>{path}; while [ -e {path} ]; do echo $$ >&3; sleep 0.02; done"

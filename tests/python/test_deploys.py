@@ -100,6 +100,21 @@ def test_nobody_says_goodbye_while_a_counted_child_lives(processes, operator, gu
     eventually(lambda: operator.verdict(verdict["epoch"])["state"] == "stopped")
 
 
+@pytest.mark.parametrize("end", ["raise ValueError", "raise SystemExit"])
+def test_nor_does_a_program_that_fails_with_a_child_running(processes, operator, guard, end):
+    processes.python(AGENT.format(start=f"{CHILDREN['command']}; {end}")).wait()
+    verdict = operator.stop("prod")
+    assert verdict["state"] == "fenced"
+    os.kill(int(processes.effects.lines()[0]), signal.SIGKILL)
+    eventually(lambda: operator.verdict(verdict["epoch"])["state"] == "stopped")
+
+
+def test_one_that_fails_says_its_own_if_its_exit_ends_the_child(processes, operator):
+    child = "multiprocessing.Process(target=time.sleep, args=[60], daemon=True).start()"
+    processes.python(AGENT.format(start=f"{child}; raise SystemExit")).wait()
+    assert names(operator) == []
+
+
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL])
 def test_nor_with_work_elsewhere_or_for_a_program_that_turns_it_off(
     processes, operator, guard, sent

@@ -17,7 +17,7 @@ import anyio.to_thread
 import pytest
 import uvloop
 from openai import AsyncOpenAI
-from support import KILLCORD, LEASE, Effects, eventually
+from support import KILLCORD, LEASE, Effects, eventually, shell_loop
 
 import killcord
 
@@ -28,11 +28,6 @@ def effects(tmp_path):
     yield effects
     # Ends every loop below, should a stop have failed to.
     effects.path.unlink()
-
-
-def shell_loop(effects):
-    path = shlex.quote(str(effects.path))
-    return f"exec 3>>{path}; while [ -e {path} ]; do echo $$ >&3; sleep 0.02; done"
 
 
 def python_loop(path):

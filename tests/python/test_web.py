@@ -11,12 +11,13 @@ import time
 
 import httpx
 import pytest
-from support import LEASE, ROOT, accepts, eventually, free_address, killcord_command
+from support import LEASE, ROOT, accepts, eventually, free_address, killcord_command, shell_loop
 
 import killcord
 from killcord.web import Response, WSGIMiddleware, send_tickets
 
 COMMON = f"""
+    import subprocess
     from killcord.web import ASGIMiddleware, WSGIMiddleware
     guard = killcord.connect("prod/web", watch=["tenants", "tools"], lease={LEASE}, wait=False)
     options = dict(guard=guard, scope=lambda it: "tenants/" + it.headers["X-Tenant"])
@@ -45,8 +46,9 @@ ASGI = """
         tasks.add_task(loop, "later")
 
     @app.get("/stream")
-    def stream():
+    def stream(child: str = ""):
         async def chunks():
+            subprocess.Popen(child, shell=True)
             while True:
                 effect("stream")
                 yield "x"
@@ -77,6 +79,7 @@ WSGI = """
     def stream():
         @flask.stream_with_context
         def chunks():
+            subprocess.Popen(flask.request.args.get("child", ""), shell=True)
             while True:
                 effect("stream")
                 yield "x"
@@ -140,6 +143,22 @@ def test_a_stop_ends_one_tenants_requests_streams_and_later_work_and_no_worker(s
     server.process.terminate()
     server.process.wait()
     assert operator.status()["workers"] == []
+
+
+def test_a_child_of_a_stream_whose_caller_has_left_is_still_ended(server, operator):
+    url, child = "http://{}:{}/stream".format(*server.address), shell_loop(server.effects)
+    with httpx.stream("GET", url, params={"child": child}, headers={"x-tenant": "a"}) as response:
+        next(response.iter_raw())
+
+    def only_the_child_goes_on():
+        before = len(server.effects.lines())
+        time.sleep(0.5)
+        since = server.effects.lines()[before:]
+        return since and "stream" not in since
+
+    eventually(only_the_child_goes_on)
+    assert operator.stop("tenants/a")["state"] == "stopped"
+    server.effects.assert_still()
 
 
 @pytest.mark.parametrize("hold", ["outage", "pause of a tool"])

@@ -45,7 +45,7 @@ impl ProcessWatch {
 
 /// A process, told by its start time from a later one with the same id.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Identity {
+pub struct Identity {
     started: u64,
     pid: i32,
 }
@@ -81,9 +81,13 @@ impl Identity {
                 .is_some_and(|(started, has_ended)| has_ended || started != self.started)
     }
 
-    /// How the marks begin that its actions put in their children's `KILLCORD_ACTIONS`. It is made of
-    /// the start time, which unlike the id is the same in every PID namespace.
+    /// How the marks begin that its actions put in their children's `KILLCORD_ACTIONS`.
     pub fn family(self) -> String {
+        format!("{}{}-", self.generation(), self.pid)
+    }
+
+    /// The part of that which is the same in every PID namespace. All that began in one tick share it.
+    pub fn generation(self) -> String {
         format!("kc{}-", self.started)
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use killcord_guard::roles::HostedGuard;
+use killcord_guard::roles::{HostedGuard, Identity};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -15,6 +15,8 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Locked only under the GIL, or once the interpreter has gone.
 pub static OPEN: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
+/// The children that each worker still counted when the interpreter began to exit.
+static COUNTED: Mutex<Vec<(Arc<Worker>, Identity)>> = Mutex::new(Vec::new());
 
 /// Later than `atexit`: by then daemon threads can make no more effects, and `multiprocessing` has
 /// ended the children that this process speaks for.
@@ -29,9 +31,16 @@ pub fn register() -> PyResult<()> {
     }
 }
 
-#[pyfunction]
-pub fn leave_all() {
-    let workers = std::mem::take(&mut *OPEN.lock());
+/// The worker says no goodbye if that process outlives it. A neighbour does, once both have ended.
+pub fn count_at_exit(worker: &Arc<Worker>, pid: i32) {
+    COUNTED.lock().extend(Identity::of(pid).map(|child| (worker.clone(), child)));
+}
+
+fn leave_all() {
+    let mut workers = std::mem::take(&mut *OPEN.lock());
+    for (parent, _) in COUNTED.lock().iter().filter(|(_, child)| !child.has_ended()) {
+        workers.retain(|worker| !Arc::ptr_eq(worker, parent));
+    }
     let guards: Vec<_> = workers.iter().filter_map(|worker| worker.about_to_leave()).collect();
     HostedGuard::leave_at_exit(&guards, GOODBYE_TIMEOUT);
 }

@@ -156,6 +156,10 @@ impl Guard {
         Ok(self.0.guard().map_err(raise)?.expect_action_children())
     }
 
+    fn _count_at_exit(&self, pid: i32) {
+        crate::exit::count_at_exit(&self.0, pid);
+    }
+
     fn _bell(&self) -> PyResult<Bell> {
         Ok(Bell::new(self.0.guard().map_err(raise)?.clone())?)
     }

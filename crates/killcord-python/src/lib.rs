@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::client::Api;
     #[pymodule_export]
-    use crate::exit::{before_fork, first_tickets, leave_all, reception};
+    use crate::exit::{before_fork, first_tickets, reception};
     #[pymodule_export]
     use crate::frames::wrapped_item;
     #[pymodule_export]

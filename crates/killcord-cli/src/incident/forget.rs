@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::bail;
 use killcord::{Epoch, Mode, Scope};
-use killcord_client::Client;
+use killcord_client::{Client, ClientError};
 use killcord_proto::api::{ForgetRequest, Status, StatusQuery};
 use killcord_proto::base::ids::Serial;
 use killcord_proto::base::limits;
+use killcord_proto::base::problem::Code;
 use killcord_proto::base::text::some_of;
 use killcord_proto::store::roster::Presence;
 use serde_json::json;
@@ -101,7 +102,13 @@ async fn find_worker(
 ) -> anyhow::Result<(Serial, String)> {
     let query =
         StatusQuery { about: Some(name.into()), limit: Some(limits::PAGE), ..Default::default() };
-    let Status { mut workers, mut stops, .. } = client.status(&query).await?;
+    let Status { mut workers, mut stops, .. } = match client.status(&query).await {
+        // What names no worker is taken for a scope.
+        Err(ClientError::Api(problem)) if problem.code == Code::Invalid => {
+            bail!("no worker is named {name}; to forget several, put spaces between their names")
+        }
+        status => status?,
+    };
     workers.retain(|worker| worker.name.eq_ignore_ascii_case(name));
     // A restarted worker often has its predecessor's name, and it is the predecessor that is meant.
     let (live, silent): (Vec<_>, Vec<_>) =

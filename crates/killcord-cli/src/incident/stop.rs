@@ -111,6 +111,8 @@ async fn commit(
                 output::warning(format_args!(
                     "the {kind} is not committed yet; still trying: {error}"
                 ));
+                let again = command_line(kind, request);
+                output::hint(format_args!("if you interrupt it, it is safe to repeat: {again}"));
             }
         }
         sleep(pause).await;

@@ -107,6 +107,7 @@ fn an_operator_who_is_allowed_forgets_several_or_all_the_lost_in_a_scope() {
     ["a", "b", "c", "d", "e"].iter().for_each(|name| lab.await_presence(name, "lost"));
     let plain = lab.token("plain", "--role operator");
     lab.kc_as(&plain, "forget a b --yes").exits(1).complains("--allow forget");
+    lab.kc("forget a,b --yes").exits(1).complains("put spaces between");
     let allowed = lab.token("allowed", "--role operator --allow forget");
     lab.kc_as(&allowed, "forget a b --yes").exits(0);
     lab.kc_as(&allowed, "forget --lost prod --yes").exits(0).complains("work elsewhere");

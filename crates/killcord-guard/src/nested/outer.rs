@@ -91,7 +91,8 @@ async fn follow_guard(
         let goes_on = move || {
             notes.is_some_and(|notes| notes.show_work_of(identity))
                 || (has_children
-                    && linux::all_marks().is_none_or(|marks| marks.contains(&identity.family())))
+                    && linux::all_marks()
+                        .is_none_or(|marks| marks.contains(&identity.generation())))
         };
         if !spawn_blocking(goes_on).await.ok()? {
             break;

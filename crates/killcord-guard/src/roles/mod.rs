@@ -16,7 +16,7 @@ pub use self::gateway::{GatewayGuard, Stream};
 pub use self::hosted::HostedGuard;
 pub use self::tree::{Tree, TreeGuard, TreeOptions};
 use crate::error::from_grant;
-pub use crate::linux::forks;
+pub use crate::linux::{Identity, forks};
 pub use crate::log::Sink;
 pub use crate::nested::NestedGuardListener;
 use crate::runtime::Background;

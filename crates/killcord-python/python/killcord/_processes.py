@@ -94,6 +94,12 @@ def search(families: Iterable[Children]) -> None:
         family._known.update(family.alive)
 
 
+def search_twice(families: list[Children]) -> None:
+    """One search can miss a child whose parent went while it looked. Two cannot."""
+    search(families)
+    search(family for family in families if not family.alive)
+
+
 def kill(families: list[Children]) -> None:
     """Call it straight after `search`.
 

@@ -81,9 +81,14 @@ class Work:
             is_clean_up, Children(self.action.grant._guard._family())
         )
 
+    def fail(self) -> None:
+        """The action has been cut short, although its block will see no error."""
+        self._failed = True
+
     def leave(self, error: BaseException | None, detached: bool) -> None:
         """The action's block has been left."""
-        self._left, self._failed = True, error is not None
+        self._left = True
+        self._failed |= error is not None
         if self.action.grant._ended():
             # Not left to the thread, since the process may be about to exit.
             with _WATCH.looking:
@@ -241,9 +246,7 @@ class _Watch:
         # Whatever else is running may start a process just after the search.
         quiet = [w for w in works if w._left and not w.items]
         families = [family for work in works for family in list(work.children.values())]
-        _processes.search(families)
-        # One search can miss a child whose parent went while it looked. Two cannot.
-        _processes.search(family for family in families if not family.alive)
+        _processes.search_twice(families)
         doomed = []
         for work in works:
             if work.stop and (family := work.children.get(False)) and family.alive:
@@ -264,6 +267,11 @@ class _Watch:
                     survived.action.grant._mark()
                     break
                 time.sleep(0.005)
+            works = list(self._open.get(guard, ()))
+            families = [family for work in works for family in list(work.children.values())]
+            _processes.search_twice(families)
+            for process in (process for family in families for process in family.alive):
+                guard._count_at_exit(process.pid)
 
     def _survived(self, guard: Guard) -> Work | None:
         for work in list(self._open.get(guard, ())):

@@ -7,7 +7,7 @@ from killcord import _aio
 from killcord._context import PATIENCE, background
 from killcord._errors import Held, Refused, refusal_in
 from killcord._native import Grant
-from killcord.web._gate import Gate, Request, Response, _Headers, cut_short, with_length
+from killcord.web._gate import Gate, Request, Response, _Headers, abandoned, cut_short, with_length
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -31,7 +31,10 @@ class _Exchange:
         if self._read_ahead:
             return self._read_ahead.popleft()
         with background():
-            return await self._receive()
+            message = await self._receive()
+        # A server also says this of every response that is complete.
+        self.caller_has_left |= message["type"].endswith(".disconnect") and not self.is_over
+        return message
 
     async def send(self, message: Message) -> None:
         # An application that swallowed its cancellation must not seem to have finished.
@@ -103,10 +106,12 @@ class ASGIMiddleware(Gate):
             await self._wait_out(held, grant, exchange, watch=scope["type"] == "http")
         if exchange.caller_has_left:
             return
-        async with grant.action(f"{request.method} {request.path}", wait=0):
+        async with grant.action(f"{request.method} {request.path}", wait=0) as action:
             self._admitted()
             exchange.grant = grant
             await self.app(scope, exchange.receive, exchange.send)
+            if exchange.caller_has_left or not exchange.is_over:
+                abandoned(action)
 
     async def _wait_out(self, held: Held, grant: Grant, exchange: _Exchange, watch: bool) -> None:
         if not (patience := self._patience(held)):

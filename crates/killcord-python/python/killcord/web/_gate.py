@@ -9,7 +9,7 @@ from typing import Any
 
 from killcord._connect import as_list
 from killcord._errors import Error, Held, Invalid, Refused
-from killcord._native import Grant, Guard
+from killcord._native import Action, Grant, Guard
 
 _LOG = logging.getLogger("killcord")
 _REMEMBERED_HOLDS = 1000
@@ -110,6 +110,12 @@ class Gate:
 
     def _admitted(self) -> None:
         self._held_since.pop(None, None)
+
+
+def abandoned(action: Action) -> None:
+    """What a request leaves running when its caller goes was never meant to outlive it."""
+    if work := action._work:
+        work.fail()
 
 
 def cut_short(refused: Refused) -> Error:

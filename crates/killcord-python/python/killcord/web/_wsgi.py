@@ -8,7 +8,7 @@ from typing import Any
 from killcord._context import PATIENCE
 from killcord._errors import Held, Stopped, refusal_in
 from killcord._native import Action
-from killcord.web._gate import Gate, Request, Response, _Headers, cut_short, with_length
+from killcord.web._gate import Gate, Request, Response, _Headers, abandoned, cut_short, with_length
 
 Environ = dict[str, Any]
 StartResponse = Callable[..., Callable[[bytes], object]]
@@ -61,7 +61,7 @@ class _Exchange:
         self._head: tuple[Any, ...] = ()
         self._write: Callable[[bytes], object] | None = None
         self._error: BaseException | None = None
-        self._is_closed = False
+        self._is_closed = self._is_over = False
         try:
             self._context.run(self._converting, self._call, environ)
         except BaseException:
@@ -138,6 +138,7 @@ class _Exchange:
             # All that is left to send is the refusal.
             chunk = next(self._chunks, None)
         if chunk is None:
+            self._is_over = True
             raise StopIteration
         return bytes(chunk)
 
@@ -157,4 +158,6 @@ class _Exchange:
             error_seen, self._error = self._error, None
             with contextlib.suppress(Stopped):
                 if self._action:
+                    if not self._is_over:
+                        abandoned(self._action)
                     self._action.__exit__(None, error_seen, None)
