@@ -48,6 +48,10 @@ impl Client {
         self.call(&Call::get(&format!("/v1/stops/{epoch}/receipt"), &())).await
     }
 
+    pub async fn top(&self, query: &TopQuery) -> Reply<Top> {
+        self.call(&Call::get("/v1/top", query)).await
+    }
+
     pub async fn preview(&self, query: &PreviewQuery) -> Reply<Preview> {
         self.call(&Call::get("/v1/preview", query)).await
     }

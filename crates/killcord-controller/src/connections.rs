@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use killcord_net::socket::{Ended, Socket};
-use killcord_proto::wire::{Encoder, ToController, ToWorker};
+use killcord_proto::wire::{EncodedReport, Encoder, ToController, ToWorker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -43,7 +43,10 @@ impl WorkerConnection {
     }
 
     /// For the line's own task. It reads nothing from a worker that is not reading.
-    pub fn poll_receive(&self, cx: &mut Context) -> Poll<Result<ToController, Ended>> {
+    pub fn poll_receive(
+        &self,
+        cx: &mut Context,
+    ) -> Poll<Result<(ToController, Option<EncodedReport>), Ended>> {
         let mut state = self.state.lock();
         state.task.clone_from(cx.waker());
         let sent = self.send_backlog(&mut state, cx)?;
@@ -56,7 +59,7 @@ impl WorkerConnection {
         }
         let frame = ready!(state.socket.poll_receive(cx))?;
         drop(state);
-        Poll::Ready(ToController::parse(&frame).map_err(Ended::Broken))
+        Poll::Ready(ToController::parse_with_report(&frame).map_err(Ended::Broken))
     }
 
     fn send_backlog(&self, state: &mut State, cx: &mut Context) -> Poll<Result<(), Ended>> {

@@ -13,12 +13,13 @@ use killcord_proto::controller::{
 };
 use killcord_proto::store::rows::Written;
 use killcord_proto::store::state::State;
-use killcord_proto::wire::{ToController, ToWorker};
+use killcord_proto::wire::{EncodedReport, ToController, ToWorker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
 
+use crate::activity::Activity;
 use crate::catch_up::CatchUps;
 use crate::connections::WorkerConnection;
 use crate::metrics::Metrics;
@@ -38,6 +39,7 @@ pub(crate) struct Engine {
     runtime: Handle,
     pub store: Arc<dyn Store>,
     pub metrics: Metrics,
+    pub activity: Activity,
     timer_moved: Notify,
     appended: watch::Sender<()>,
     pub reads: Reads,
@@ -69,6 +71,7 @@ impl Engine {
             stream_threads: StreamThreads::start(),
             runtime: Handle::current(),
             metrics: Metrics::new(),
+            activity: Activity::new(),
             timer_moved: Notify::new(),
             appended: watch::Sender::new(()),
             reads: Reads::new(),
@@ -222,8 +225,19 @@ impl Engine {
         })
     }
 
-    pub fn receive(self: &Arc<Self>, connection: ConnectionId, message: ToController) {
+    /// A `report` comes with the hash of its sender's secret.
+    pub fn receive(
+        self: &Arc<Self>,
+        connection: ConnectionId,
+        message: ToController,
+        report: Option<(Digest, EncodedReport)>,
+    ) {
         self.tell(|controller, now| {
+            if let Some((credential, report)) = report
+                && let Some(entry) = controller.reporter(credential, &message)
+            {
+                self.activity.board.lock().post(entry, &message, report, now.boot);
+            }
             if let ToController::Renew(renewal) = &message {
                 self.metrics.renewing(controller.state(), renewal);
             }

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Killcord.
 
+mod activity;
 pub mod backup;
 mod catch_up;
 mod connections;
@@ -46,6 +47,7 @@ pub async fn serve(
         TcpListener::from_std(listener)?
     };
     requests.spawn(http::accept(listener, tls, engine.clone()));
+    requests.spawn(activity::keep(engine.clone()));
     tokio::join!(engine.keep_time(), engine.follow_store());
     Ok(())
 }

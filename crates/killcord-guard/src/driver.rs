@@ -164,7 +164,8 @@ impl Driver {
                 }
 
                 let Link::Up(socket) = &mut self.link else { return };
-                let mut frame = Some(message.encode());
+                let report = self.shared.drive(|worker| worker.report_for(&message, boot_time()));
+                let mut frame = Some(message.encode_with(report));
                 // A controller that has stopped reading gives no reply, and so is left in time.
                 let sent = poll_fn(|cx| {
                     Poll::Ready(socket.send(cx, frame.take().expect("it is polled once")))

@@ -41,8 +41,21 @@ impl Grant {
         keep_open: &Arc<KeepOpen>,
         take: impl FnOnce(&Worker) -> Result<grant::Grant, GrantError>,
     ) -> Result<Self, Error> {
+        Self::make_for(keep_open, [], take)
+    }
+
+    /// If a stop refuses it, that is counted under the scopes that were `asked` for.
+    pub(crate) fn make_for<'a>(
+        keep_open: &Arc<KeepOpen>,
+        asked: impl IntoIterator<Item = &'a Scope>,
+        take: impl FnOnce(&Worker) -> Result<grant::Grant, GrantError>,
+    ) -> Result<Self, Error> {
         let taken = keep_open.0.with(|worker| {
-            let grant = take(worker)?;
+            let grant = take(worker).inspect_err(|error| {
+                if let GrantError::Refused(refusal) = error {
+                    worker.count_refusal(&Vec::from_iter(asked), refusal, boot_time());
+                }
+            })?;
             let counted = worker.track_grant(&grant);
             let filled_in = grant.is_blank().then(|| keep_open.0.blanks.lock().add(grant.clone()));
             Ok((grant, filled_in, counted))
@@ -111,7 +124,10 @@ impl Grant {
     /// `scope` must lie at or beneath one that the guard named or watches.
     pub fn derive(&self, scope: &str) -> Result<Self, Error> {
         let scope = Scope::parse(scope)?;
-        Self::make(&self.0.keep_open, |worker| worker.derive(self.inner(), scope))
+        let asked = self.inner().scopes().chain([&scope]);
+        Self::make_for(&self.0.keep_open, asked, |worker| {
+            worker.derive(self.inner(), scope.clone())
+        })
     }
 
     /// This grant as text, for a queue message, a header or a child's environment. It is no secret.

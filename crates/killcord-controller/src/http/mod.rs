@@ -70,6 +70,9 @@ fn json_api() -> Router<Arc<Engine>> {
     api.route("GET /v1/fleet", observe::fleet, "The tree of scopes")
         .query::<FleetQuery>()
         .gives::<Fleet>(200, "The open branches");
+    api.route("GET /v1/top", observe::top, "The busiest scopes and workers of the last minute")
+        .query::<TopQuery>()
+        .gives::<Top>(200, "The busiest first");
     api.route("GET /v1/log", operate::log, "Records, with their verdicts")
         .query::<LogQuery>()
         .gives::<Log>(200, "A signed page");

@@ -1,4 +1,4 @@
-//! The routes that only look: the tree of scopes, a dry run, a receipt, and metrics.
+//! The routes that only look: the tree of scopes, who is busy, a dry run, a receipt, and metrics.
 
 use std::time::Duration;
 
@@ -6,13 +6,15 @@ use axum::Json;
 use axum::http::header;
 use axum::response::IntoResponse;
 use killcord_proto::api::attest::Receipt;
-use killcord_proto::api::{Fleet, FleetQuery, Preview, PreviewQuery};
+use killcord_proto::api::{Fleet, FleetQuery, Preview, PreviewQuery, Top, TopQuery};
+use killcord_proto::store::verdict::VerdictKind;
 
 use killcord_proto::base::role::Permission;
 use killcord_proto::base::scope::Scope;
 
 use super::extract::{Authenticated, Failure, Params};
 use super::operate::{self, EpochInPath, Reply};
+use crate::activity;
 
 pub(super) async fn fleet(
     caller: Authenticated,
@@ -32,10 +34,23 @@ pub(super) async fn preview(
     Ok(Json(caller.read(move |reader| reader.preview(&target)).await?))
 }
 
+pub(super) async fn top(caller: Authenticated, Params(query): Params<TopQuery>) -> Reply<Top> {
+    // Whoever will be refused must not make the controllers write to each other.
+    caller.peek(|reader| reader.caller().require(Permission::View))?;
+    caller.engine.refresh().await?;
+    let summaries = activity::gather(&caller.engine).await?;
+    Ok(Json(caller.read(move |reader| reader.top(&query, &summaries)).await?))
+}
+
 pub(super) async fn receipt(caller: Authenticated, path: EpochInPath) -> Reply<Receipt> {
     let epoch = operate::epoch(path)?;
     caller.engine.refresh().await?;
-    let account = caller.read(move |reader| reader.receipt(epoch)).await?;
+    let mut account = caller.read(move |reader| reader.receipt(epoch)).await?;
+    if account.verdict.kind == VerdictKind::Stop {
+        let summaries = activity::gather(&caller.engine).await?;
+        account.activity =
+            caller.read(move |reader| Ok(reader.effect_of(epoch, &summaries))).await?;
+    }
     let identity = caller.engine.peek(|controller, _| controller.state().identity.clone());
     Ok(Json(account.sign(&identity.secret_key)))
 }

@@ -70,9 +70,9 @@ async fn converse(line: Arc<WorkerConnection>, engine: &Arc<Engine>, credential:
     let connection = engine.connect(credential, line.clone());
     let ended = loop {
         match poll_fn(|cx| line.poll_receive(cx)).await {
-            Ok(message) => {
+            Ok((message, report)) => {
                 stream_threads::frame_was_read();
-                engine.receive(connection, message);
+                engine.receive(connection, message, report.map(|report| (credential, report)));
             }
             Err(ended) => break ended,
         }

@@ -100,10 +100,23 @@ pub trait Store: Send + Sync {
         None
     }
 
+    /// The way to the other controllers, if there can be any.
+    fn channel(&self) -> Option<&dyn Channel> {
+        None
+    }
+
     /// Background work, polled for as long as the store is in use.
     fn maintain(&self) -> BoxFuture<'_, ()> {
         Box::pin(std::future::pending())
     }
+}
+
+/// Carries messages between controllers. It keeps none, and may lose any.
+pub trait Channel: Send + Sync {
+    fn send(&self, message: Vec<u8>) -> BoxFuture<'_, ()>;
+
+    /// Hears this controller's own as well. It never completes.
+    fn listen<'a>(&'a self, hear: &'a (dyn Fn(&[u8]) + Sync)) -> BoxFuture<'a, ()>;
 }
 
 fn encode(value: &impl serde::Serialize) -> Vec<u8> {

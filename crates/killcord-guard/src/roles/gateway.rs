@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use event_listener::EventListener;
 use killcord_net::linux::boot_time;
-use killcord_proto::base::ids::Digest;
+use killcord_proto::base::ids::{Digest, Epoch};
 use killcord_proto::base::refusal::Refusal;
 use killcord_proto::base::scope::Scope;
 use killcord_proto::wire::Agent;
@@ -53,9 +53,16 @@ impl GatewayGuard {
         ticket: Option<&Grant>,
         added: &[Scope],
     ) -> Result<Grant, Error> {
-        Grant::make(&self.keep_open, |worker| {
+        let agent = self.agent(credential)?;
+        let carried = ticket.into_iter().flat_map(|ticket| ticket.inner().scopes());
+        let asked = agent.scopes.iter().chain(added).chain(carried);
+        Grant::make_for(&self.keep_open, asked, |worker| {
             worker.grant_for_agent(credential, ticket.map(Grant::inner), added, boot_time())
         })
+    }
+
+    pub fn scopes_of(grant: &Grant) -> &[(Scope, Epoch)] {
+        grant.inner().stamped_scopes()
     }
 
     /// Gives the refusal in place of any wait.

@@ -134,6 +134,15 @@ impl HostedGuard {
         shared.until(&shared.progressed, |worker| is_ready(worker).then_some(())).await
     }
 
+    /// For a process that is about to end with no goodbye, whose last actions would go uncounted.
+    pub fn report_activity(&self, limit: Duration) {
+        let shared = self.shared();
+        if let Ok(Some(renewal)) = shared.with(|worker| worker.report_now(boot_time())) {
+            let served = self.observe_until(|worker| worker.has_been_served(renewal));
+            block_on(shared.background.within(Some(limit), served));
+        }
+    }
+
     /// For a process that is about to end. See [`Worker::leave_at_exit`].
     pub fn leave_at_exit(guards: &[Self], limit: Duration) {
         let mut farewells = Vec::new();

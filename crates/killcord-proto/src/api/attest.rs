@@ -13,6 +13,7 @@ use crate::api::{Log, LogQuery, Seal, Verdict};
 use crate::base::head::{SecretKey, verifies};
 use crate::base::ids::{Digest, PublicKey, Signature};
 use crate::base::scope::Scope;
+use crate::base::tally::Effect;
 use crate::base::time::WallTime;
 
 pub const FORMAT: u32 = 1;
@@ -26,6 +27,9 @@ pub struct Unsigned {
     pub previous: Digest,
     pub hash: Digest,
     pub issued_at: WallTime,
+    /// For a stop: what workers have reported of it to the controllers that are running now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Effect>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,7 @@ pub mod attest;
 
 mod fleet;
 mod log;
+mod top;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::fleet::{Branch, Fleet, FleetQuery, Hit, Preview, PreviewQuery};
 pub use self::log::{Log, LogLine, LogQuery, LoggedEvent, Seal};
+pub use self::top::{Busy, BusyScope, BusyWorker, Top, TopQuery};
 use crate::base::format::Format;
 use crate::base::mode::Mode;
 use crate::base::problem::Problem;

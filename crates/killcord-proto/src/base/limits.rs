@@ -51,3 +51,10 @@ pub const NAMES_PER_LISTED_VERDICT: usize = 20;
 pub const OPEN_BRANCHES: usize = 100;
 /// Beneath each open branch.
 pub const BRANCHES_SHOWN: usize = 100;
+
+/// For a worker's report of its activity.
+pub const ACTIVITY_BYTES: usize = 48 * 1024;
+/// The reports that one controller keeps.
+pub const ACTIVITY_BYTES_KEPT: usize = 16 << 20;
+/// What was cut and refused is remembered for this many of the latest stops that did either.
+pub const STOPS_WITH_ACTIVITY: usize = 200;

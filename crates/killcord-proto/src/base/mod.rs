@@ -15,6 +15,7 @@ pub mod role;
 pub mod scope;
 pub mod set;
 pub mod spec;
+pub mod tally;
 pub mod text;
 pub mod ticket;
 pub mod time;

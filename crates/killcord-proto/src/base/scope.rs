@@ -119,6 +119,11 @@ impl Scope {
         self.as_str() == ROOT
     }
 
+    /// For one of those that [`Scope::covering`] has given.
+    pub(crate) fn known(text: &str) -> Self {
+        Self(text.into())
+    }
+
     /// [`Scope::parse`], but `*` is the root. For text that Killcord wrote, and for reading.
     pub(crate) fn parse_shown(text: &str) -> Result<Self, ScopeError> {
         if text == ROOT { Ok(Self::root()) } else { Self::parse(text) }

@@ -10,6 +10,7 @@
 //! No call does more than a slice of any work, so that renewals are never kept waiting. What takes
 //! longer is done in several writes, or on a copy of the state: see [`Moment`] and [`CatchUp`].
 
+pub mod activity;
 mod admission;
 mod archiver;
 mod barriers;
@@ -151,7 +152,8 @@ impl Controller {
     /// A copy of all that queries need. Taking it costs the same whatever the state holds.
     pub fn moment(&self, now: Now) -> Moment {
         let (state, clocks) = (self.state.clone(), self.contributors.judge.clocks.clone());
-        Moment { state, clocks, unavailable_reason: self.unavailable_reason(), now }
+        let connected = self.sessions.subscribed().clone();
+        Moment { state, clocks, connected, unavailable_reason: self.unavailable_reason(), now }
     }
 
     /// Why no lease would be given even after a barrier.

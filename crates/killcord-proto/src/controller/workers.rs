@@ -9,6 +9,7 @@ use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::time::BootTime;
 use crate::store::notices::Peer;
+use crate::store::roster::Entry;
 use crate::wire::{Answer, Renewal, ToController, ToWorker};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +70,12 @@ impl Controller {
                 }
             }
         }
+    }
+
+    /// The entry that a message's report is about, if its sender may speak for that.
+    pub fn reporter(&self, credential: Digest, message: &ToController) -> Option<&Entry> {
+        let entry = self.state.roster.with_id(message.entry())?;
+        self.state.caller(credential).ok()?.speaks_for(entry).then_some(entry)
     }
 
     fn take_answer(&mut self, peer: Peer, id: WorkerId, answer: &Answer, now: BootTime) {

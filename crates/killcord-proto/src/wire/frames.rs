@@ -8,10 +8,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{Agent, Answer, Join, Notice, Renewal, ToController, ToWorker, Update};
+use super::{Agent, Answer, EncodedReport, Join, Notice, Renewal, ToController, ToWorker, Update};
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage};
 use crate::base::ids::{Digest, Epoch, TokenId, WorkerId};
+use crate::base::limits;
 use crate::base::mode::Mode;
 use crate::base::problem::Problem;
 use crate::base::restriction::{Restriction, RestrictionKind};
@@ -51,6 +52,7 @@ pub(super) struct ToControllerFields {
     answer: Option<Answer>,
     #[serde(default)]
     witnessed: bool,
+    pub activity: Option<Box<RawValue>>,
 }
 
 impl TryFrom<ToControllerFields> for ToController {
@@ -192,6 +194,14 @@ fn to_json(message: &impl Serialize) -> String {
 impl ToController {
     pub fn encode(&self) -> String {
         to_json(self)
+    }
+
+    /// The report is left out if the frame would be refused for its size.
+    pub fn encode_with(&self, report: Option<EncodedReport>) -> String {
+        let frame = self.encode();
+        let open = frame.strip_suffix('}').expect("a message is an object");
+        let longer = report.map(|report| format!(r#"{open},"activity":{}}}"#, report.as_str()));
+        longer.filter(|it| it.len() <= limits::WORKER_FRAME_BYTES).unwrap_or(frame)
     }
 }
 

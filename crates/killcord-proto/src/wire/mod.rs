@@ -1,11 +1,14 @@
 //! The messages on the workers' stream. `docs/wire.md` describes them for other languages.
 
+mod activity;
 mod frames;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::activity::EncodedReport;
+pub(crate) use self::activity::Report;
 pub(crate) use self::frames::EncodedNotices;
 pub use self::frames::Encoder;
 use crate::base::format::Understands;
@@ -117,7 +120,15 @@ pub struct Frozen {
 impl ToController {
     /// Reads one frame from a worker.
     pub fn parse(frame: &str) -> Result<Self, String> {
-        let message: Self = serde_json::from_str(frame).map_err(|error| error.to_string())?;
+        Self::parse_with_report(frame).map(|(message, _)| message)
+    }
+
+    /// The same, with the `activity` that rides on it. That is read later, and off this thread.
+    pub fn parse_with_report(frame: &str) -> Result<(Self, Option<EncodedReport>), String> {
+        let mut fields: frames::ToControllerFields =
+            serde_json::from_str(frame).map_err(|error| error.to_string())?;
+        let report = fields.activity.take().and_then(|raw| EncodedReport::within_limit(raw.get()));
+        let message = Self::try_from(fields)?;
         let answer = match &message {
             Self::Renew(renewal)
                 if renewal.trouble.as_ref().is_some_and(|it| it.len() > limits::NOTE_BYTES) =>
@@ -131,7 +142,14 @@ impl ToController {
         if answer.is_some_and(|answer| !answer.is_within_limits()) {
             return Err("the answer is past a limit on its lists or its note".into());
         }
-        Ok(message)
+        Ok((message, report))
+    }
+
+    pub fn entry(&self) -> WorkerId {
+        match self {
+            Self::Renew(renewal) => renewal.entry,
+            Self::Answer { entry, .. } | Self::Goodbye { entry, .. } => *entry,
+        }
     }
 }
 

@@ -34,6 +34,12 @@ struct Running {
     covered_by: BTreeMap<Epoch, RestrictionKind>,
 }
 
+impl Running {
+    fn first_stop(&self) -> Option<Epoch> {
+        self.covered_by.iter().find(|(_, kind)| **kind == RestrictionKind::Stop).map(|(at, _)| *at)
+    }
+}
+
 /// What the running actions mean for an answer.
 #[derive(Default)]
 pub(super) struct Outstanding<'a> {
@@ -73,6 +79,10 @@ impl Actions {
         &self.running[id.0].grant
     }
 
+    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
+        self.running.iter().map(|(_, action)| &action.grant)
+    }
+
     pub fn set_kind(&mut self, id: ActionId, kind: ActionKind) {
         self.running[id.0].kind = kind;
     }
@@ -97,7 +107,13 @@ impl Actions {
     /// is one left over from a retired ledger, which every stop has to wait for.
     ///
     /// It takes a whole update's restrictions, so that a flood of them reads each action once.
-    pub fn cover(&mut self, restrictions: &[Arc<Restriction>], ledger: LedgerId) {
+    /// `on_cut` is told of each action that a stop covers for the first time.
+    pub fn cover(
+        &mut self,
+        restrictions: &[Arc<Restriction>],
+        ledger: LedgerId,
+        mut on_cut: impl FnMut(&Grant, Epoch),
+    ) {
         if restrictions.is_empty() || self.running.is_empty() {
             return;
         }
@@ -120,9 +136,13 @@ impl Actions {
                 restrictions
             };
             let voiding = all.iter().map(Arc::as_ref).filter(|it| it.kind == RestrictionKind::Stop);
+            let was_cut = action.first_stop().is_some();
             for restriction in covering.chain(voiding) {
                 action.covered_by.insert(restriction.epoch, restriction.kind);
                 self.covered.insert(ActionId(slot));
+            }
+            if let Some(stop) = action.first_stop().filter(|_| !was_cut) {
+                on_cut(&action.grant, stop);
             }
         }
     }

@@ -8,6 +8,7 @@
 //! the host calls. Only some roles use `external_work`, `nested`, `gateway`, `modes` and `observer`.
 
 mod actions;
+mod activity;
 mod external_work;
 mod gateway;
 mod grants;
@@ -29,6 +30,7 @@ use std::time::Duration;
 pub use self::actions::ActionId;
 pub(crate) use self::actions::ActionKind;
 use self::actions::Actions;
+use self::activity::Activity;
 use self::external_work::ExternalWork;
 use self::lease::Lease;
 use self::ledger_copy::LedgerCopy;
@@ -80,6 +82,7 @@ pub struct Worker {
     membership: Membership,
     ledger: LedgerCopy,
     actions: Actions,
+    activity: Activity,
     used_scopes: UsedScopes,
     external_work: ExternalWork,
     nested: NestedGuards,
@@ -111,6 +114,7 @@ impl Worker {
             membership,
             ledger: LedgerCopy::new(),
             actions: Actions::default(),
+            activity: Activity::new(),
             used_scopes: UsedScopes::default(),
             external_work: ExternalWork::new(has_external_work),
             nested: NestedGuards::default(),
@@ -235,6 +239,7 @@ impl Worker {
 
     pub fn on_connected(&mut self, now: BootTime) {
         self.link.up(self.lease.last_asked() + 1, now);
+        self.activity.start_over();
     }
 
     pub fn on_disconnected(&mut self, now: BootTime) {

@@ -12,6 +12,7 @@ use crate::wire::{Notice, ToWorker, Update};
 impl Worker {
     pub fn on_message(&mut self, message: ToWorker, now: BootTime) {
         let own = self.entry();
+        self.activity.keep_time(&self.spec, now);
         match message {
             ToWorker::Lease { entry, number, update, lineage, mode } if entry == own => {
                 if let Some(asked) = self.take_reply(number) {
@@ -170,7 +171,11 @@ impl Worker {
         if let Some(last) = restrictions.last() {
             self.used_scopes.note_if_missed(last);
         }
-        self.actions.cover(&restrictions, update.head.ledger);
+        self.actions.cover(&restrictions, update.head.ledger, |grant, stop| {
+            if self.spec.mode.obeys() {
+                self.activity.cut(grant, stop, &self.spec);
+            }
+        });
         self.observe_covered(&restrictions);
         if !lifted.is_empty() {
             self.answer_due |= self.actions.lift(&lifted);

@@ -47,16 +47,21 @@ impl Worker {
         label: Cow<'static, str>,
         now: BootTime,
     ) -> Result<ActionId, Refusal> {
-        if passed_at != self.generation() {
-            self.check_view(grant)?;
+        if passed_at != self.generation()
+            && let Err(refusal) = self.check_view(grant)
+        {
+            self.count_refusal(&Vec::from_iter(grant.scopes()), &refusal, now);
+            return Err(refusal);
         }
         self.check_time(now)?;
         self.observe_action(grant, now);
+        self.activity.begun(grant, &self.spec, now);
         Ok(self.actions.begin(grant.clone(), label))
     }
 
     pub fn end(&mut self, action: ActionId) {
         self.answer_due |= self.actions.end(action);
+        self.activity.has_news = true;
         self.say_goodbye_if_idle();
     }
 

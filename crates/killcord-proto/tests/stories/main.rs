@@ -1,6 +1,7 @@
 //! Each test is one promise of `docs/guarantees.md`, told as a sequence of events on the shipped
 //! machines. The simulator's oracle judges every step besides.
 
+mod activity;
 mod alerts;
 mod archives;
 mod connections;

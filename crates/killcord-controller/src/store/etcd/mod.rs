@@ -1,5 +1,6 @@
 //! The store that any number of controllers share.
 
+mod channel;
 mod checkpoint;
 mod cluster;
 mod follower;

@@ -6,6 +6,7 @@ mod grants;
 mod log;
 mod nearest;
 mod status;
+mod top;
 mod verdicts;
 
 use std::time::Duration;
@@ -17,6 +18,7 @@ use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::{Permission, Role};
 use crate::base::scope::Scope;
+use crate::base::set::Serials;
 use crate::base::time::Now;
 use crate::store::access::Caller;
 
@@ -56,6 +58,8 @@ fn page<T, K>(
 pub struct Moment {
     pub state: State,
     pub(super) clocks: Clocks,
+    /// The workers that this controller serves.
+    pub(super) connected: Serials,
     /// Why no lease would be given even after a barrier.
     pub unavailable_reason: Option<Problem>,
     pub now: Now,
@@ -64,7 +68,7 @@ pub struct Moment {
 impl Moment {
     /// The queries, as the holder of the secret with this hash may ask them.
     pub fn reader(&self, credential: Digest) -> Result<Reader<'_>, Problem> {
-        let Self { state, clocks, unavailable_reason, now } = self;
+        let Self { state, clocks, unavailable_reason, now, .. } = self;
         let (caller, unavailable_reason) = (state.caller(credential)?, unavailable_reason.clone());
         Ok(Reader { state, clocks, unavailable_reason, caller, now: *now })
     }

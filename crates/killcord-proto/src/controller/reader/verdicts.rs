@@ -55,6 +55,7 @@ impl Reader<'_> {
             previous: record.previous,
             hash: record.hash,
             issued_at: self.now.wall,
+            activity: None,
         })
     }
 

@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::layout::{Body, Layout, Logged, decode, decode_head, missing};
 use super::messages::{Compare, Txn, get, put};
-use crate::store::{Followed, Space, Store, StoreError};
+use crate::store::{Channel, Followed, Space, Store, StoreError};
 
 /// Each barrier serves every renewal that is waiting, so this bounds etcd's load from any fleet.
 const BETWEEN_BARRIERS: Duration = Duration::from_millis(50);
@@ -266,6 +266,10 @@ impl Store for Follower {
 
     fn space(&self) -> Option<Space> {
         self.layout.cluster.space.fullest()
+    }
+
+    fn channel(&self) -> Option<&dyn Channel> {
+        Some(&*self.layout)
     }
 
     fn maintain(&self) -> BoxFuture<'_, ()> {
