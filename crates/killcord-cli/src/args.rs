@@ -83,6 +83,8 @@ pub enum Command {
     Resume(Resume),
     /// Show what is stopped, and the workers
     Status(Status),
+    /// Show the busiest tenants, tools and workers of the last minute
+    Top(Top),
     /// Show who did what, when, why, and with what verdict
     Log(Log),
     /// Send a harmless record down a stop's path, and exit non-zero unless every worker answers
@@ -265,6 +267,12 @@ pub struct Gateway {
     /// Where agents connect [default: the file's `listen`, or 127.0.0.1:7118]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
+    /// Log one line for each request, with its agent, scopes, epochs and outcome
+    #[arg(long)]
+    pub access_log: bool,
+    /// Serve /metrics on this address, over plain HTTP and without a token
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics_listen: Option<String>,
     #[command(flatten)]
     pub tls: TlsArgs,
     /// A scope of all that passes this gateway, such as its zone
@@ -394,6 +402,15 @@ pub struct Resume {
     pub epoch: Option<u64>,
     #[command(flatten)]
     pub consent: Consent,
+}
+
+#[derive(Args)]
+pub struct Top {
+    /// Count only the work in this scope, to see one tenant's tools, say
+    pub scope: Option<Scope>,
+    /// How many scopes, and how many workers, to show [default: 10, or 100 with --json]
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
 }
 
 #[derive(Args)]

@@ -24,7 +24,7 @@ use crate::access::{grants, reset_admin, token};
 use crate::args::{Cli, Command, Token};
 use crate::exit::{Exit, Outcome};
 use crate::incident::{drill, dry_run, forget, resume, stop};
-use crate::inspect::{doctor, log, receipt, status};
+use crate::inspect::{doctor, log, receipt, status, top};
 use crate::output::Output;
 use crate::processes::{gateway, run, serve};
 use crate::store::{backup, migrate, recover, upgrade};
@@ -69,6 +69,7 @@ fn dispatch(command: Command, out: Output) -> Outcome {
         }),
         Command::Resume(args) => call(async |client| resume::resume(client, args, out).await),
         Command::Status(args) => call(async |client| status::status(client, args, out).await),
+        Command::Top(args) => call(async |client| top::top(client, args, out).await),
         Command::Log(args) => call(async |client| log::log(client, args, out).await),
         Command::Ticket { scope } => call(async |client| grants::ticket(client, &scope, out).await),
         Command::Check { scope, ticket } => {

@@ -65,15 +65,20 @@ pub fn count(number: usize, noun: &str) -> String {
 
 /// Prints rows in columns. Cells may hold users' text.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) {
+    columns(rows).iter().for_each(|row| _ = line(row));
+}
+
+pub fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let rows: Vec<_> =
         rows.into_iter().map(|row| row.map(|cell| Plain(&cell).to_string())).collect();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
-    for row in &rows {
+    let pad = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
-        line(cells.collect::<String>().trim_end());
-    }
+        cells.collect::<String>().trim_end().into()
+    };
+    rows.iter().map(pad).collect()
 }
 
 /// Returns only on a yes.

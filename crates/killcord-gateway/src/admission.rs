@@ -8,8 +8,10 @@ use killcord::{Action, Error, Refusal, Scope};
 use killcord_guard::roles::{GatewayGuard, join_tickets};
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::limits;
+use killcord_proto::wire::Agent;
 use tokio::time::{Instant, timeout_at};
 
+use crate::access::Access;
 use crate::refusals::Denial;
 use crate::{Route, headers};
 
@@ -17,6 +19,13 @@ pub(crate) struct Caller {
     pub name: Arc<str>,
     pub key: String,
     credential: Digest,
+    agent: Arc<Agent>,
+}
+
+impl Caller {
+    pub fn scopes(&self) -> Vec<Scope> {
+        self.agent.scopes.clone()
+    }
 }
 
 /// Repeats `attempt` while it is held, for at most `wait`.
@@ -60,7 +69,12 @@ pub(crate) async fn identify(
             let credential = Digest::of(key);
             match guard.agent(credential) {
                 Ok(agent) => {
-                    return Ok(Caller { name: agent.name.clone(), key: key.into(), credential });
+                    return Ok(Caller {
+                        name: agent.name.clone(),
+                        key: key.into(),
+                        credential,
+                        agent,
+                    });
                 }
                 Err(other) => refusal = other,
             }
@@ -97,6 +111,7 @@ pub(crate) async fn begin(
     headers: &HeaderMap,
     tool: Option<Scope>,
     wait: Duration,
+    mut access: Option<&mut Access>,
 ) -> Result<Action, Denial> {
     let mut added: Vec<_> = route.scope.iter().cloned().chain(tool).collect();
     for typed in listed(headers, "killcord-scope")? {
@@ -110,6 +125,7 @@ pub(crate) async fn begin(
         }
         added.push(scope);
     }
+    access.iter_mut().for_each(|access| access.asked.extend_from_slice(&added));
     let mut redeemed = None;
     if let Some((first, more)) = listed(headers, "killcord-ticket")?.split_first() {
         let ticket =
@@ -121,6 +137,7 @@ pub(crate) async fn begin(
     }
     // One grant for the whole wait, so that a stop which comes and goes meanwhile refuses it.
     let grant = guard.grant_for_agent(caller.credential, redeemed.as_ref(), &added)?;
+    access.iter_mut().for_each(|access| access.grant = Some(grant.clone()));
     Ok(retry_while_held(guard, wait, || Ok(grant.begin(format!("a request by {}", caller.name))?))
         .await?)
 }

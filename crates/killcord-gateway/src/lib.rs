@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Killcord.
 
+mod access;
 mod admission;
 mod bodies;
 mod budget;
@@ -9,6 +10,7 @@ pub mod config;
 mod events;
 mod headers;
 mod mcp;
+mod metrics;
 mod proxy;
 mod refusals;
 mod reply;

@@ -14,6 +14,7 @@ use killcord_guard::roles::{GatewayGuard, Stream};
 use serde_json::value::RawValue;
 use tokio::time::timeout;
 
+use crate::access::{Access, Audience};
 use crate::admission::{self, Caller};
 use crate::budget::Charge;
 use crate::mcp::{self, Carrier, Session, Tap};
@@ -33,6 +34,7 @@ pub(crate) struct Proxy {
     pub guard: GatewayGuard,
     /// The longest prefix comes first.
     pub upstreams: Vec<Arc<Upstream>>,
+    pub audience: Option<Arc<Audience>>,
 }
 
 /// What has been learned of a request, for the reply and the log if it is refused.
@@ -43,6 +45,7 @@ struct Learned {
     session: Option<Arc<Session>>,
     /// An MCP request was refused before its id was known.
     is_unread: bool,
+    access: Option<Box<Access>>,
 }
 
 impl Learned {
@@ -73,12 +76,19 @@ impl Proxy {
             )
             .response(None);
         };
-        let mut learned = Learned::default();
-        self.forward(upstream, request, &mut learned).await.unwrap_or_else(|denial| {
+        let begin =
+            |audience| Access::begin(audience, upstream.route.clone(), request.method().clone());
+        let mut learned =
+            Learned { access: self.audience.clone().map(begin), ..Learned::default() };
+        let mut response = self.forward(upstream, request, &mut learned).await.unwrap_or_else(|denial| {
+            learned.access.iter_mut().for_each(|access| access.deny(&denial));
             let agent = learned.caller.as_ref().map(|caller| &*caller.name);
-            tracing::info!(agent, upstream = %upstream.route.upstream, status = denial.status.as_u16(), code = denial.code, "refused");
+            tracing::info!(agent, upstream = %upstream.route.origin(), status = denial.status.as_u16(), code = denial.code, "refused");
             learned.refuse(&denial.showing_reason(upstream.route.show_reason))
-        })
+        });
+        learned.access.iter_mut().for_each(|access| access.status = Some(response.status()));
+        response.body_mut().access = learned.access;
+        response
     }
 
     fn health(&self, path: &str) -> Option<Response<Reply>> {
@@ -99,6 +109,9 @@ impl Proxy {
         let (route, (mut head, mut body)) = (&*upstream.route, request.into_parts());
         let caller =
             learned.caller.insert(admission::identify(&self.guard, route, &head.headers).await?);
+        if let Some(access) = &mut learned.access {
+            (access.agent, access.asked) = (Some(caller.name.clone()), caller.scopes());
+        }
         // TRACE would send the real key back.
         if matches!(head.method, Method::CONNECT | Method::TRACE) {
             return Err(Denial::invalid(format!("{} is not carried", head.method)));
@@ -152,8 +165,16 @@ impl Proxy {
             // refusal, and is never sent again. A running call may be waiting for it.
             let is_unanswerable = message.does_work && message.id.is_none();
             let wait = if is_unanswerable { route.wait.max(route.timeout) } else { route.wait };
-            let begun =
-                admission::begin(&self.guard, route, caller, &head.headers, tool, wait).await?;
+            let begun = admission::begin(
+                &self.guard,
+                route,
+                caller,
+                &head.headers,
+                tool,
+                wait,
+                learned.access.as_deref_mut(),
+            )
+            .await?;
             action = Some(Arc::new(begun));
         }
 
@@ -193,7 +214,9 @@ impl Proxy {
             let ends = callers_end
                 .zip(head.extensions.remove())
                 .ok_or_else(|| Failure::Broken("it switched protocols unasked".into()))?;
-            tokio::spawn(tunnel(ends, exchange));
+            let mut access = learned.access.take();
+            access.iter_mut().for_each(|access| access.status = Some(head.status));
+            tokio::spawn(async move { (tunnel(ends, exchange).await, drop(access)) });
             return Ok(Response::from_parts(head, Reply::whole("")));
         }
         let mut tap = None;
@@ -226,7 +249,8 @@ impl Proxy {
             return read;
         }
         let action =
-            admission::begin(&self.guard, route, caller, &head.headers, None, route.wait).await?;
+            admission::begin(&self.guard, route, caller, &head.headers, None, route.wait, None)
+                .await?;
         // None of it goes upstream until it has been checked again, so a pause need not wait.
         action.freeze();
         tokio::select! {

@@ -15,7 +15,7 @@ pub(crate) struct Denial {
     pub status: StatusCode,
     pub code: &'static str,
     message: String,
-    epoch: Option<Epoch>,
+    pub epoch: Option<Epoch>,
     /// The operator's, which an agent sees only if its route says so.
     reason: Option<String>,
 }

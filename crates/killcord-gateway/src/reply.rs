@@ -9,6 +9,7 @@ use http::{Response, StatusCode, header, response};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::sync::mpsc;
 
+use crate::access::Access;
 use crate::events::Events;
 use crate::mcp::{Call, Tap};
 use crate::refusals::Denial;
@@ -47,11 +48,18 @@ pub(crate) struct Reply {
     relayed: Option<(mpsc::Receiver<Frame<Bytes>>, Arc<Call>)>,
     last: Bytes,
     ending: Ending,
+    pub access: Option<Box<Access>>,
 }
 
 impl Reply {
     pub fn whole(bytes: impl Into<Bytes>) -> Self {
-        Self { streaming: None, relayed: None, last: bytes.into(), ending: Ending::Clean }
+        Self {
+            streaming: None,
+            relayed: None,
+            last: bytes.into(),
+            ending: Ending::Clean,
+            access: None,
+        }
     }
 
     /// The answer to a message of MCP's older transport, whose error has gone to its stream.
@@ -78,6 +86,7 @@ impl Reply {
             self.streaming.take().expect("it was streaming");
         let is_broken = matches!(failure, Failure::Broken(_));
         let denial = Denial::from(failure).showing_reason(exchange.upstream.route.show_reason);
+        self.access.iter_mut().for_each(|access| access.deny(&denial));
         let for_mcp = tap.and_then(|mut tap| tap.last_events(&denial, is_broken));
         (self.last, self.ending) = match (events, for_mcp) {
             // A broken body would take down an MCP client's whole session.

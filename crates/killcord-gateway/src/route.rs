@@ -74,6 +74,12 @@ impl Route {
         self.scope.iter().chain(&self.caller_scopes).cloned().chain(tools)
     }
 
+    /// The upstream, for a log. Its path is left out, since a webhook's is its secret.
+    pub(crate) fn origin(&self) -> String {
+        let (scheme, host) = (self.upstream.scheme_str(), self.host.to_str());
+        format!("{}://{}", scheme.unwrap_or_default(), host.unwrap_or_default())
+    }
+
     /// What follows this route's prefix, if the path has it.
     pub(crate) fn rest<'a>(&self, path: &'a str) -> Option<&'a str> {
         path.strip_prefix(&self.prefix).filter(|rest| rest.is_empty() || rest.starts_with('/'))

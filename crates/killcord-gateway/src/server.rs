@@ -20,6 +20,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
+use crate::access::Audience;
+use crate::metrics::Metrics;
 use crate::proxy::Proxy;
 use crate::upstream::Upstream;
 use crate::valve::Valves;
@@ -38,6 +40,9 @@ pub struct Gateway {
     pub routes: Vec<Route>,
     pub tls: Option<ServerConfig>,
     pub threads: NonZero<usize>,
+    pub access_log: bool,
+    /// Where it serves its metrics.
+    pub metrics_port: Option<TcpListener>,
 }
 
 impl Gateway {
@@ -49,7 +54,14 @@ impl Gateway {
         leave: impl Future,
         hurry: impl Future,
     ) -> io::Result<bool> {
-        let Self { guard, mut routes, tls, threads } = self;
+        let Self { guard, mut routes, tls, threads, access_log, metrics_port } = self;
+        let metrics = metrics_port.map(|port| {
+            let metrics = Arc::new(Metrics::new().expect("the names are valid and distinct"));
+            tokio::spawn(metrics.clone().serve(port, guard.clone()));
+            metrics
+        });
+        let audience = (access_log || metrics.is_some())
+            .then(|| Arc::new(Audience { log: access_log, metrics }));
         routes.sort_by_key(|route| Reverse(route.prefix.len()));
         let (routes, valves): (Vec<_>, Arc<Valves>) =
             (routes.into_iter().map(Arc::new).collect(), Arc::default());
@@ -61,7 +73,10 @@ impl Gateway {
         let lane = |_| {
             let upstreams =
                 routes.iter().map(|route| Upstream::new(route.clone(), valves.clone())).collect();
-            Ok((start_thread()?, Arc::new(Proxy { guard: guard.clone(), upstreams })))
+            Ok((
+                start_thread()?,
+                Arc::new(Proxy { guard: guard.clone(), upstreams, audience: audience.clone() }),
+            ))
         };
         let lanes = (0..threads.get()).map(lane).collect::<io::Result<Vec<_>>>()?;
         tokio::spawn(keep_sweeping(guard.clone(), valves.clone()));

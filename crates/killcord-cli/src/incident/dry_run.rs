@@ -1,15 +1,24 @@
 //! `killcord stop --dry-run`.
 
 use killcord_client::Client;
-use killcord_proto::api::{Hit, Preview, PreviewQuery};
+use killcord_proto::api::{Hit, Preview, PreviewQuery, Top, TopQuery};
 use killcord_proto::base::scope;
 use killcord_proto::base::text::{Plain, some_of};
+use serde::Serialize;
 
 use crate::args::Restrict;
 use crate::exit::{Exit, Outcome};
 use crate::incident::stop;
+use crate::inspect::top;
 use crate::output::{self, Output, count};
 use crate::verdict;
+
+#[derive(Serialize)]
+struct DryRun<'a> {
+    #[serde(flatten)]
+    preview: &'a Preview,
+    activity: Option<&'a Top>,
+}
 
 pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
     let query = PreviewQuery {
@@ -18,7 +27,10 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
         worker: args.worker.clone(),
     };
     let preview: Preview = client.preview(&query).await?;
-    out.result(&preview, || {
+    // A dry run is worth having without it: from an older controller, say.
+    let busiest = TopQuery { scope: query.scope, worker: query.worker, limit: Some(5) };
+    let activity = client.top(&busiest).await.ok();
+    out.result(&DryRun { preview: &preview, activity: activity.as_ref() }, || {
         let Preview { scope, workers_total, watchers_total, agents, agents_total, .. } = &preview;
         output::line(format_args!(
             "a stop on {} would end the work of {}",
@@ -51,6 +63,12 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
                 some_of(agents.iter())
             ));
         }
+        if let Some(top) = &activity {
+            output::line(format_args!("its actions: {}", top::in_words(&top.total)));
+            output::table(
+                top.scopes.iter().map(|it| [it.scope.to_string(), top::in_words(&it.busy)]),
+            );
+        }
         let voided = if args.worker.is_some() {
             "no ticket"
         } else {
@@ -58,7 +76,8 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
         };
         output::line(format_args!("it would void {voided}. Nothing was written"));
     });
-    if let Some(near) = &preview.near {
+    let is_in_use = activity.is_some_and(|top| !top.scopes.is_empty());
+    if let Some(near) = preview.near.as_ref().filter(|_| !is_in_use) {
         stop::suggest(near, &preview.scope);
     }
     let matches_nothing =

@@ -4,3 +4,4 @@ pub mod doctor;
 pub mod log;
 pub mod receipt;
 pub mod status;
+pub mod top;

@@ -42,6 +42,9 @@ fn print(Receipt { account, key, .. }: &Receipt) {
         )
     });
     let forgotten = verdict.forgotten.iter().map(|name| ("forgotten", name.clone()));
+    let activity = account
+        .activity
+        .map(|it| ("actions", format!("at least {} cut and {} refused since", it.cut, it.refused)));
     let stop = [
         ("placed", format!("{} {}", verdict.at, verdict.author)),
         ("id", verdict.id.to_string()),
@@ -59,6 +62,7 @@ fn print(Receipt { account, key, .. }: &Receipt) {
     output::line(format_args!("Killcord receipt for {}", verdict::title(verdict)));
     output::table(
         stop.into_iter()
+            .chain(activity)
             .chain(unconfirmed)
             .chain(forgotten)
             .chain(proof)

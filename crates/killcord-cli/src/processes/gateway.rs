@@ -48,6 +48,12 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
     };
     let listen = args.listen.or(listen).unwrap_or_else(|| "127.0.0.1:7118".into());
     let Port { listener, tls, url } = listening::open(&listen, &args.tls)?;
+    let metrics_port = args
+        .metrics_listen
+        .map(|typed| {
+            listening::bind(listening::address(&typed, "--metrics-listen")?, "--metrics-listen")
+        })
+        .transpose()?;
 
     let known = match mode.obeys() {
         true => Some(client.whoami().await?),
@@ -100,7 +106,14 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
     let mut later = signals.clone();
     let hurry = async { timeout(args.drain, later.wait_for(|count| *count > 1)).await };
     let threads = args.threads.map_or_else(std::thread::available_parallelism, Ok)?;
-    let gateway = Gateway { guard, routes, tls: tls.map(|tls| tls.config()), threads };
+    let gateway = Gateway {
+        guard,
+        routes,
+        tls: tls.map(|tls| tls.config()),
+        threads,
+        access_log: args.access_log,
+        metrics_port,
+    };
     if !gateway.serve(listener, async { _ = signals.changed().await }, hurry).await? && mode.obeys()
     {
         output::warning(

@@ -1,7 +1,7 @@
 //! What `serve` and `gateway` share: a port, its TLS, and a log.
 
 use std::io::IsTerminal;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use anyhow::anyhow;
 use killcord_controller::Tls;
@@ -17,15 +17,25 @@ pub struct Port {
     pub url: String,
 }
 
+pub fn address(typed: &str, flag: &str) -> anyhow::Result<SocketAddr> {
+    let found = typed.trim().to_socket_addrs().ok();
+    found.and_then(|found| found.min_by_key(SocketAddr::is_ipv6)).ok_or_else(|| {
+        Exit::Usage.because(format!("{flag} {typed:?} is not an address such as 127.0.0.1:7117"))
+    })
+}
+
+pub fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    killcord_controller::listen(address).map_err(|error| {
+        let next_step = match error.kind() {
+            std::io::ErrorKind::AddrInUse => "Stop whatever is using that port, or choose another",
+            _ => "Choose another address",
+        };
+        anyhow!("cannot listen on {address}: {error}. {next_step} with {flag}")
+    })
+}
+
 pub fn open(typed: &str, args: &TlsArgs) -> anyhow::Result<Port> {
-    let address = typed
-        .trim()
-        .to_socket_addrs()
-        .ok()
-        .and_then(|found| found.min_by_key(|address| address.is_ipv6()));
-    let address = address.ok_or_else(|| {
-        Exit::Usage.because(format!("--listen {typed:?} is not an address such as 127.0.0.1:7117"))
-    })?;
+    let address = address(typed, "--listen")?;
     if !address.ip().is_loopback() && args.tls_cert.is_none() && !args.insecure_plaintext {
         return Err(Exit::Usage.because(format!("on {address}, tokens would cross the network unencrypted. Add --tls-cert and --tls-key, or --insecure-plaintext")));
     }
@@ -34,15 +44,7 @@ pub fn open(typed: &str, args: &TlsArgs) -> anyhow::Result<Port> {
         .map(|(certificate, key)| Tls::load(certificate, key))
         .transpose()
         .map_err(|why| anyhow!(why))?;
-    let listener = killcord_controller::listen(address).map_err(|error| {
-        let next_step = match error.kind() {
-            std::io::ErrorKind::AddrInUse => {
-                "Stop whatever is using that port, or choose another with --listen"
-            }
-            _ => "Choose another address with --listen",
-        };
-        anyhow!("cannot listen on {address}: {error}. {next_step}")
-    })?;
+    let listener = bind(address, "--listen")?;
     let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr()?);
     Ok(Port { listener, tls, url })
 }

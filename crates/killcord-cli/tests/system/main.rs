@@ -3,6 +3,7 @@
 //! They need root, to try each kind of containment both as root and as an ordinary user.
 
 mod access;
+mod activity;
 mod containment;
 mod demo;
 mod deployment;

@@ -153,7 +153,7 @@ impl Carrier {
 
     /// Tells the operator why a verdict is waiting.
     pub(super) fn explain(&self, action: &Action, why: &str) {
-        let (agent, server) = (&self.agent, &self.upstream.route.upstream);
+        let (agent, server) = (&self.agent, self.upstream.route.origin());
         action.relabel(&format!("an MCP call by {agent} that {server} {why}"));
     }
 
@@ -175,7 +175,7 @@ impl Carrier {
             let is_awaited =
                 self.session.as_ref().is_some_and(|session| session.had_listener_since(since));
             if !is_awaited && action.check().is_ok() {
-                tracing::warn!(agent = &*self.agent, upstream = %route.upstream, "forgot an MCP call that was never answered");
+                tracing::warn!(agent = &*self.agent, upstream = %route.origin(), "forgot an MCP call that was never answered");
                 return;
             }
         }
