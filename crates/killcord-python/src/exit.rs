@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use crate::worker::Worker;
 
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+const REPORT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Locked only under the GIL, or once the interpreter has gone.
 pub static OPEN: Mutex<Vec<Arc<Worker>>> = Mutex::new(Vec::new());
@@ -43,6 +44,14 @@ fn leave_all() {
     }
     let guards: Vec<_> = workers.iter().filter_map(|worker| worker.about_to_leave()).collect();
     HostedGuard::leave_at_exit(&guards, GOODBYE_TIMEOUT);
+}
+
+/// For `os._exit`, which is how most forked children end. It keeps the GIL, so no thread does more.
+#[pyfunction]
+pub fn report_activity() {
+    for guard in OPEN.lock().iter().filter_map(|worker| worker.joined_guard()) {
+        guard.report_activity(REPORT_TIMEOUT);
+    }
 }
 
 #[pyfunction]

@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::client::Api;
     #[pymodule_export]
-    use crate::exit::{before_fork, first_tickets, reception};
+    use crate::exit::{before_fork, first_tickets, reception, report_activity};
     #[pymodule_export]
     use crate::frames::wrapped_item;
     #[pymodule_export]

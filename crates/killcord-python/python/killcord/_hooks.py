@@ -218,6 +218,11 @@ def _system(original: Original, command: Any) -> Any:
     return _wait(original, f"{marks} exec /bin/sh -c {shlex.quote(os.fsdecode(command))} sh")
 
 
+def _exit(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    _native.report_activity()
+    return original(*args, **kwargs)
+
+
 def _fork(original: Original) -> Any:
     start = Start(shareable=True)
     start.refuse_if_stopped()
@@ -259,6 +264,7 @@ _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "multiprocessing.process": {"BaseProcess.start": _start_process},
     "os": {
+        "_exit": _exit,
         "fork": _fork,
         "forkpty": _fork,
         "posix_spawn": _posix_spawn,
