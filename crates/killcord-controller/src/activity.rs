@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use killcord_proto::base::problem::Problem;
-use killcord_proto::controller::activity::{Board, Summary, unaccounted_for};
+use killcord_proto::controller::activity::{Board, Summary, leave_somebody_out};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -164,7 +164,8 @@ pub(crate) async fn gather(engine: &Arc<Engine>) -> Result<Vec<Arc<Summary>>, Pr
                 others.into_values().filter(|(at, _)| began.duration_since(*at) < FRESH_FOR);
             let others = fresh.filter_map(|(_, encoded)| Summary::decode(&encoded)).map(Arc::new);
             let all: Vec<_> = others.chain([own]).collect();
-            Ok((unaccounted_for(&looker.moment().state, &all) <= 0, all))
+            let moment = looker.moment();
+            Ok((!leave_somebody_out(&moment.state, moment.now, &all), all))
         };
         let (is_whole, all) = engine.reads.run(look).await?;
         if is_whole || timeout_at(give_up_at, heard.changed()).await.is_err() {

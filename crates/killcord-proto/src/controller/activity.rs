@@ -16,7 +16,7 @@ use crate::base::limits;
 use crate::base::scope::Scope;
 use crate::base::spec::Spec;
 use crate::base::tally::{self, Effects, Key, Row, Table};
-use crate::base::time::BootTime;
+use crate::base::time::{BootTime, Now};
 use crate::store::roster::{Entry, Presence};
 use crate::store::state::State;
 use crate::wire::{EncodedReport, ToController};
@@ -25,6 +25,7 @@ const ROWS: usize = 20_000;
 const SUMMARY_BYTES: usize = 64 << 20;
 /// What keeping a report takes, besides its text.
 const OVERHEAD_BYTES: usize = 128;
+const NEW_FOR: Duration = Duration::from_secs(3);
 const SHOWN_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -153,6 +154,10 @@ impl Board {
         Summary {
             ledger: moment.state.ledger_id(),
             connected: moment.connected.len(),
+            settled: settled(&moment.state, moment.now)
+                .filter(|it| moment.connected.contains(it.serial))
+                .count(),
+            open: open(&moment.state).count(),
             is_partial: self.full_at.is_some_and(|at| now.since(at) < SHOWN_FOR),
             rows: table.rows().map(|(key, figures)| (key.clone(), *figures)).collect(),
             names,
@@ -165,7 +170,10 @@ impl Board {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {
     pub(super) ledger: LedgerId,
-    pub(super) connected: usize,
+    /// The workers that it serves, those of them that are not new, and those of the whole fleet.
+    connected: usize,
+    settled: usize,
+    open: usize,
     pub(super) is_partial: bool,
     pub(super) rows: Vec<Row>,
     pub(super) names: BTreeMap<Scope, String>,
@@ -193,10 +201,26 @@ impl Summary {
     }
 }
 
-/// How many workers have leases, less how many the controllers that made these serve.
-pub fn unaccounted_for(state: &State, summaries: &[Arc<Summary>]) -> isize {
-    let is_open = |entry: &&Entry| entry.presence == Presence::Open && !entry.kept_for_verdict;
+fn open(state: &State) -> impl Iterator<Item = &Entry> {
+    state.roster.entries().filter(|it| it.presence == Presence::Open && !it.kept_for_verdict)
+}
+
+/// Summaries are made at different times, so they cannot agree about workers that have just joined.
+fn settled(state: &State, now: Now) -> impl Iterator<Item = &Entry> {
+    open(state).filter(move |entry| now.wall.since(entry.joined_at) >= NEW_FOR)
+}
+
+fn sum(state: &State, summaries: &[Arc<Summary>], count: fn(&Summary) -> usize) -> usize {
     let ours = summaries.iter().filter(|summary| summary.ledger == state.ledger_id());
-    let served = ours.map(|summary| summary.connected).fold(0, usize::saturating_add);
-    state.roster.entries().filter(is_open).count().cast_signed() - served.cast_signed()
+    ours.map(|summary| count(summary)).fold(0, usize::saturating_add)
+}
+
+/// Whether some worker has a lease from a controller that made none of these.
+pub fn leave_somebody_out(state: &State, now: Now, summaries: &[Arc<Summary>]) -> bool {
+    sum(state, summaries, |it| it.connected) < settled(state, now).count()
+}
+
+/// Whether two of them both have a worker that is moving between their controllers.
+pub(super) fn overlap(state: &State, summaries: &[Arc<Summary>]) -> bool {
+    summaries.iter().all(|summary| sum(state, summaries, |it| it.settled) > summary.open)
 }

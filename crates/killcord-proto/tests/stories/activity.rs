@@ -147,6 +147,7 @@ fn counts_pass_along_the_trend_and_are_gone_after_a_minute() {
 #[test]
 fn a_controller_that_has_just_started_is_told_the_whole_minute() {
     let mut watched = two_tenants();
+    watched.fleet.pass(LEASE);
     watched.fleet.crash_controller(0);
     watched.fleet.start_controller(0);
     watched.board = Board::default();
@@ -243,4 +244,16 @@ fn actions_that_began_long_ago_and_still_run_count_toward_the_busiest() {
     watched.work("a", 3, |_| "tenants/x".into());
     ["a", "b"].into_iter().for_each(|name| watched.report(name));
     assert_eq!(lines(&watched.top())[0], ("prod/b", 0));
+}
+
+#[test]
+fn a_worker_that_joined_after_a_summary_is_not_missed_and_one_in_two_summaries_is_noticed() {
+    let mut watched = two_tenants();
+    watched.fleet.pass(LEASE);
+    let earlier = watched.summary();
+    watched.fleet.join(Fleet::spec("new"));
+    let top =
+        |all: &[_]| watched.fleet.read("admin", |it| it.top(&TopQuery::default(), all)).unwrap();
+    let twice = [earlier.clone(), earlier];
+    assert_eq!([top(&twice[..1]), top(&twice)].map(|it| it.total.estimate), [false, true]);
 }

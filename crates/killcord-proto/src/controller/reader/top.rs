@@ -46,12 +46,12 @@ impl Reader<'_> {
         let may_be_short = |scope: &Scope| {
             scope.covering().any(|above| above != scope.as_str() && folded.contains(above))
         };
-        let unaccounted = activity::unaccounted_for(self.state, summaries);
-        let partial = unaccounted > 0 || self.of_this_ledger(summaries).any(|it| it.is_partial);
+        let partial = activity::leave_somebody_out(self.state, self.now, summaries)
+            || self.of_this_ledger(summaries).any(|it| it.is_partial);
         let workers_are_short = folded.contains(WORKERS);
-        // Below zero, two controllers both have a worker that is moving between them.
+
         let all_are_estimates = partial
-            || unaccounted < 0
+            || activity::overlap(self.state, summaries)
             || within.iter().chain(&self.caller.token.scopes).any(may_be_short)
             || (name.is_some() && workers_are_short);
         let line = |(scope, figures): (Scope, Figures)| BusyScope {
