@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand};
 use killcord::{Mode, Scope};
 use killcord_net::settings;
 use killcord_proto::base::ids::Digest;
-use killcord_proto::base::role::{Allowance, Role};
+use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::base::time::{format_duration, parse_duration};
 use killcord_proto::base::{limits, named, text, ticket};
 use killcord_proto::store::tokens::token_name;
@@ -465,7 +465,7 @@ pub enum Token {
         scope: Vec<Scope>,
         /// Let a worker `observe` or `fail-open`, or let an operator `forget`
         #[arg(long, value_name = "WHAT", value_delimiter = ',')]
-        allow: Vec<Allowance>,
+        allow: Vec<Privilege>,
     },
     /// Show the valid tokens, without their secrets
     List,

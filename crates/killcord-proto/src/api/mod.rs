@@ -20,7 +20,7 @@ pub use self::top::{Busy, BusyScope, BusyWorker, Top, TopQuery};
 use crate::base::format::Format;
 use crate::base::mode::Mode;
 use crate::base::problem::Problem;
-use crate::base::role::{Allowance, Role};
+use crate::base::role::{Privilege, Role};
 use crate::base::time::parse_duration;
 use crate::store::tokens::Token;
 use crate::store::verdict::VerdictKind;
@@ -334,7 +334,7 @@ pub struct TokenInfo {
     pub role: Role,
     pub scopes: Vec<Scope>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub allow: Vec<Allowance>,
+    pub allow: Vec<Privilege>,
     pub created_at: WallTime,
     /// When the last of its earlier secrets ends, while one is still valid.
     #[serde(default, skip_serializing_if = "Option::is_none")]

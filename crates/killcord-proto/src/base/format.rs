@@ -19,7 +19,7 @@ impl Format {
     pub const FIRST: Self = Self(1);
     /// The first that has archives and late proofs.
     pub const COMPACT: Self = Self(2);
-    /// The first that has modes, allowances, stops by name, and what workers report of themselves.
+    /// The first that has modes, privileges, stops by name, and what workers report of themselves.
     pub const MODES: Self = Self(2);
     pub const NEWEST: Self = Self(2);
 

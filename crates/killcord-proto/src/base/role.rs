@@ -88,13 +88,13 @@ impl FromStr for Role {
     schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
-pub enum Allowance {
+pub enum Privilege {
     Observe,
     FailOpen,
     Forget,
 }
 
-impl Allowance {
+impl Privilege {
     /// The one role that it can be added to.
     pub(crate) fn role(self) -> Role {
         match self {
@@ -104,17 +104,17 @@ impl Allowance {
     }
 }
 
-impl fmt::Display for Allowance {
+impl fmt::Display for Privilege {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(["observe", "fail-open", "forget"][*self as usize])
     }
 }
 
-impl FromStr for Allowance {
+impl FromStr for Privilege {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        text::one_of("allowance", text, &[Self::Observe, Self::FailOpen, Self::Forget])
+        text::one_of("privilege", text, &[Self::Observe, Self::FailOpen, Self::Forget])
     }
 }
 

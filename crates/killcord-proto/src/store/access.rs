@@ -2,7 +2,7 @@
 
 use crate::base::mode::Mode;
 use crate::base::problem::{Code, Problem};
-use crate::base::role::{Allowance, Permission, Role};
+use crate::base::role::{Permission, Privilege, Role};
 use crate::base::scope::{self, Scope};
 use crate::base::spec::Spec;
 use crate::store::roster::{Entry, Presence};
@@ -39,7 +39,7 @@ impl Caller<'_> {
         if self.supervisor.is_some() && !Role::Worker.may(permission) {
             Err(Code::Forbidden.because(format!("a command under `killcord run` may not {what}")))
         } else if permission == Permission::Forget {
-            self.require_allowance(Allowance::Forget)
+            self.require_privilege(Privilege::Forget)
         } else if !role.may(permission) {
             let able = Role::ALL.into_iter().filter(|role| role.may(permission));
             let able = able.map(|role| format!("`{role}`")).collect::<Vec<_>>().join(" or ");
@@ -52,23 +52,23 @@ impl Caller<'_> {
         }
     }
 
-    fn require_allowance(&self, allowance: Allowance) -> Result<(), Problem> {
-        if self.token.allows(allowance) {
+    fn require_privilege(&self, privilege: Privilege) -> Result<(), Problem> {
+        if self.token.allows(privilege) {
             return Ok(());
         }
         Err(Code::Forbidden.because(format!(
-            "the token `{}` does not allow `{allowance}`; that takes an admin's, or one from \
-         `killcord token create NAME --role {} --allow {allowance}`",
+            "the token `{}` does not allow `{privilege}`; that takes an admin's, or one from \
+         `killcord token create NAME --role {} --allow {privilege}`",
             self.token.name,
-            allowance.role()
+            privilege.role()
         )))
     }
 
     fn require_mode(&self, mode: Mode) -> Result<(), Problem> {
-        let allowance = match mode {
+        let privilege = match mode {
             Mode::Enforce => return Ok(()),
-            Mode::FailOpen => Allowance::FailOpen,
-            Mode::Observe => Allowance::Observe,
+            Mode::FailOpen => Privilege::FailOpen,
+            Mode::Observe => Privilege::Observe,
             Mode::Off => return Err(Code::Invalid.because("a worker that is off does not join")),
         };
         // Otherwise a tree could keep every stop on itself from being proved.
@@ -77,7 +77,7 @@ impl Caller<'_> {
                 "a guard under `killcord run` can have the mode `{mode}` only if the `run` has"
             )));
         }
-        self.require_allowance(allowance)
+        self.require_privilege(privilege)
     }
 
     pub fn require_on<'s>(

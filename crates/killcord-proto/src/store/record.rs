@@ -13,7 +13,7 @@ use crate::base::ids::{Digest, Epoch, LedgerId, TokenId};
 use crate::base::is_default;
 use crate::base::named::Named;
 use crate::base::restriction::{Restriction, RestrictionKind};
-use crate::base::role::{Allowance, Role};
+use crate::base::role::{Privilege, Role};
 use crate::base::scope::{self, Scope};
 use crate::base::text::{self, Plain};
 use crate::base::time::{WallTime, format_duration};
@@ -46,7 +46,7 @@ pub enum Event {
         role: Role,
         scopes: Vec<Scope>,
         #[serde(default, skip_serializing_if = "is_default")]
-        allow: Vec<Allowance>,
+        allow: Vec<Privilege>,
     },
     TokenRotated {
         name: String,

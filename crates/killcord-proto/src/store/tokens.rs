@@ -7,7 +7,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Epoch, TokenId};
-use crate::base::role::{Allowance, Role};
+use crate::base::role::{Privilege, Role};
 use crate::base::scope::Scope;
 use crate::base::text;
 use crate::base::time::WallTime;
@@ -39,7 +39,7 @@ pub struct Token {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub old_secrets: Vec<OldSecret>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub allow: Vec<Allowance>,
+    pub allow: Vec<Privilege>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -88,8 +88,8 @@ impl Token {
         self.old_secrets.iter().map(|old| old.hash).chain([self.secret_hash])
     }
 
-    pub(crate) fn allows(&self, allowance: Allowance) -> bool {
-        self.role == Role::Admin || self.allow.contains(&allowance)
+    pub(crate) fn allows(&self, privilege: Privilege) -> bool {
+        self.role == Role::Admin || self.allow.contains(&privilege)
     }
 
     pub fn reaches(&self, scope: &Scope) -> bool {

@@ -1,7 +1,7 @@
 //! Workers that fail open or only observe, and grants that are taken before the first view.
 
 use killcord_proto::base::ids::LedgerId;
-use killcord_proto::base::role::{self, Allowance};
+use killcord_proto::base::role::{self, Privilege};
 
 use crate::prelude::*;
 
@@ -69,7 +69,7 @@ fn a_worker_enforces_until_a_controller_has_confirmed_that_it_fails_open() {
 #[test]
 fn a_revoked_token_holds_a_worker_that_fails_open() {
     let mut fleet = Fleet::running(&[]);
-    fleet.create_token_allowing("open", role::Role::Worker, &[], &[Allowance::FailOpen]);
+    fleet.create_token_allowing("open", role::Role::Worker, &[], &[Privilege::FailOpen]);
     fleet.join(with_secret("open", in_mode(Mode::FailOpen, "m")));
     fleet.record(Command::RevokeToken { name: "open".into() });
     fleet.pass(LEASE);
@@ -206,7 +206,7 @@ fn an_observer_answers_a_drill_but_never_a_controller_that_has_not_confirmed_its
 #[test]
 fn a_mode_takes_a_token_that_allows_it_and_a_ledger_that_can_store_it() {
     let mut fleet = Fleet::running(&[]);
-    fleet.create_token_allowing("w", role::Role::Worker, &[], &[Allowance::Observe]);
+    fleet.create_token_allowing("w", role::Role::Worker, &[], &[Privilege::Observe]);
     fleet.join(with_secret("w", in_mode(Mode::Observe, "allowed")));
     fleet.join(with_secret("w", in_mode(Mode::FailOpen, "refused")));
     assert_eq!(

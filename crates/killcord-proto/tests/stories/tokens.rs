@@ -142,12 +142,12 @@ fn rotating_a_token_closes_none_of_its_entries() {
 }
 
 #[test]
-fn an_operator_may_forget_only_with_that_allowance_and_within_its_scopes() {
-    use killcord_proto::base::role::{Allowance, Role};
+fn an_operator_may_forget_only_with_that_privilege_and_within_its_scopes() {
+    use killcord_proto::base::role::{Privilege, Role};
     let mut fleet = Fleet::running(&["a"]);
     fleet.create_token("plain", Role::Operator, &[]);
-    fleet.create_token_allowing("narrow", Role::Operator, &["test"], &[Allowance::Forget]);
-    fleet.create_token_allowing("allowed", Role::Operator, &[], &[Allowance::Forget]);
+    fleet.create_token_allowing("narrow", Role::Operator, &["test"], &[Privilege::Forget]);
+    fleet.create_token_allowing("allowed", Role::Operator, &[], &[Privilege::Forget]);
     fleet.crash("a");
     fleet.pass(3 * LEASE);
     let forget = Command::Forget { serials: vec![fleet.entry("a").unwrap().serial] };

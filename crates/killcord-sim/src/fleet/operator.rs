@@ -4,7 +4,7 @@ use killcord_proto::api::Verdict;
 use killcord_proto::base::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::base::problem::Problem;
 use killcord_proto::base::restriction::RestrictionKind;
-use killcord_proto::base::role::{Allowance, Role};
+use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::controller::{Command, NewToken, Outcome, Reader};
 use killcord_proto::store::roster::Entry;
 use killcord_proto::store::verdict::{VerdictState, WorkerState};
@@ -77,7 +77,7 @@ impl Fleet {
         name: &str,
         role: Role,
         scopes: &[&str],
-        allow: &[Allowance],
+        allow: &[Privilege],
     ) -> Epoch {
         let scopes = scopes.iter().copied().map(scope).collect();
         let token = NewToken { name: name.into(), role, scopes, allow: allow.into() };

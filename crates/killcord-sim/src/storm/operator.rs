@@ -5,7 +5,7 @@ use std::time::Duration;
 use killcord_proto::base::format::Format;
 use killcord_proto::base::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::base::restriction::RestrictionKind;
-use killcord_proto::base::role::{Allowance, Role};
+use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
 use killcord_proto::controller::{Command, NewToken, Target};
@@ -129,7 +129,7 @@ impl Storm<'_> {
         let (secret_hash, scopes) = (self.new_secret(name), on.map(scope).into_iter().collect());
         let may_allow = role == Role::Worker && self.world.store.head.format >= Format::MODES;
         let allow =
-            if may_allow { vec![Allowance::Observe, Allowance::FailOpen] } else { Vec::new() };
+            if may_allow { vec![Privilege::Observe, Privilege::FailOpen] } else { Vec::new() };
         let token = NewToken { name: name.into(), role, scopes, allow };
         self.send_command(*ADMIN, Command::CreateToken { token, secret_hash });
     }

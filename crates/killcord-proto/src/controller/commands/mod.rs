@@ -14,7 +14,7 @@ use crate::base::format::Format;
 use crate::base::ids::{Digest, Epoch, LedgerId, Serial};
 use crate::base::problem::{Code, Problem};
 use crate::base::restriction::RestrictionKind;
-use crate::base::role::{Allowance, Role};
+use crate::base::role::{Privilege, Role};
 use crate::base::scope::Scope;
 use crate::base::{limits, text};
 use crate::store::record::Author;
@@ -37,7 +37,7 @@ pub struct NewToken {
     pub name: String,
     pub role: Role,
     pub scopes: Vec<Scope>,
-    pub allow: Vec<Allowance>,
+    pub allow: Vec<Privilege>,
 }
 
 impl Command {
