@@ -2,10 +2,12 @@
 
 mod access;
 mod args;
+mod budget;
 mod demo;
 mod exit;
 mod incident;
 mod inspect;
+mod notify;
 mod output;
 mod processes;
 mod store;
@@ -70,6 +72,8 @@ fn dispatch(command: Command, out: Output) -> Outcome {
         Command::Resume(args) => call(async |client| resume::resume(client, args, out).await),
         Command::Status(args) => call(async |client| status::status(client, args, out).await),
         Command::Top(args) => call(async |client| top::top(client, args, out).await),
+        Command::Budget(action) => call(async |client| budget::budget(client, action, out).await),
+        Command::Notify(args::Notify::Test) => call(async |client| notify::test(client, out).await),
         Command::Log(args) => call(async |client| log::log(client, args, out).await),
         Command::Ticket { scope } => call(async |client| grants::ticket(client, &scope, out).await),
         Command::Check { scope, ticket } => {

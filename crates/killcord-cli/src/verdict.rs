@@ -22,6 +22,7 @@ pub fn title(verdict: &Verdict) -> String {
         VerdictKind::Token => {
             format!("change {} to the token {}", verdict.epoch, Plain(&verdict.id))
         }
+        VerdictKind::Budget => format!("budget {} at epoch {}", Plain(&verdict.id), verdict.epoch),
         kind if let Some(name) = &verdict.worker => {
             format!("{kind} {} on the worker {}", verdict.epoch, Plain(name))
         }
@@ -89,6 +90,11 @@ pub fn summary(verdict: &Verdict) -> String {
         let others = unconfirmed(&verdict.counts) + trouble;
         return format!("{answered} of {} answered{last}{others}", count(total, "worker"));
     }
+    if verdict.kind == VerdictKind::Budget {
+        let proved =
+            if verdict.state == VerdictState::Committed { "committed" } else { "in force" };
+        return format!("{proved}; {}", counts(verdict));
+    }
     let after = verdict
         .stopped_ms
         .or(verdict.fenced_ms)
@@ -123,6 +129,9 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     output::table(verdict.unconfirmed[..shown].iter().map(|worker| {
         let meaning = match worker.state {
             _ if verdict.kind == VerdictKind::Drill => "no answer",
+            WorkerState::Lapsed if verdict.kind == VerdictKind::Budget => {
+                "no answer; it can start nothing until it has heard"
+            }
             _ if worker.mode == Mode::Observe => "it only observes, and goes on",
             WorkerState::Waiting if worker.name == LOST_ROSTER => {
                 "no answer; workers that only the lost records knew may still start work"

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use killcord_proto::api::*;
+use killcord_proto::api::{
+    BudgetList, BudgetQuery, BudgetRequest, BudgetSet, ResetRequest, Tested,
+};
 use killcord_proto::base::ids::Epoch;
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::time::{millis, parse_duration};
@@ -50,6 +53,29 @@ impl Client {
 
     pub async fn top(&self, query: &TopQuery) -> Reply<Top> {
         self.call(&Call::get("/v1/top", query)).await
+    }
+
+    pub async fn budgets(&self, query: &BudgetQuery) -> Reply<BudgetList> {
+        self.call(&Call::get("/v1/budgets", query)).await
+    }
+
+    pub async fn set_budget(&self, request: &BudgetRequest) -> Reply<BudgetSet> {
+        self.call(&Call::post("/v1/budgets", request).waiting(wait(&request.wait))).await
+    }
+
+    pub async fn reset_budget(&self, name: &str, request: &ResetRequest) -> Reply<Recorded> {
+        self.call(&Call::post(&format!("/v1/budgets/{name}/reset"), request).once()).await
+    }
+
+    pub async fn remove_budget(&self, name: &str) -> Reply<Recorded> {
+        self.call(&Call::delete(&format!("/v1/budgets/{name}"))).await
+    }
+
+    pub async fn test_notifications(&self) -> Reply<Tested> {
+        self.call(
+            &Call::post("/v1/notifications/test", &()).waiting(Duration::from_secs(10)).once(),
+        )
+        .await
     }
 
     pub async fn preview(&self, query: &PreviewQuery) -> Reply<Preview> {

@@ -23,6 +23,7 @@ use crate::activity::Activity;
 use crate::catch_up::CatchUps;
 use crate::connections::WorkerConnection;
 use crate::metrics::Metrics;
+use crate::notify::Recipients;
 use crate::store::{Followed, Space, Store};
 use crate::stream_threads::StreamThreads;
 use crate::turns::Reads;
@@ -40,6 +41,7 @@ pub(crate) struct Engine {
     pub store: Arc<dyn Store>,
     pub metrics: Metrics,
     pub activity: Activity,
+    pub recipients: Recipients,
     timer_moved: Notify,
     appended: watch::Sender<()>,
     pub reads: Reads,
@@ -56,7 +58,12 @@ struct Running {
 }
 
 impl Engine {
-    pub fn new(store: Arc<dyn Store>, state: State, config: Config) -> Arc<Self> {
+    pub fn new(
+        store: Arc<dyn Store>,
+        state: State,
+        config: Config,
+        recipients: Recipients,
+    ) -> Arc<Self> {
         let running = Running {
             controller: Controller::new(config, state, linux::now()),
             connections: HashMap::new(),
@@ -72,6 +79,7 @@ impl Engine {
             runtime: Handle::current(),
             metrics: Metrics::new(),
             activity: Activity::new(),
+            recipients,
             timer_moved: Notify::new(),
             appended: watch::Sender::new(()),
             reads: Reads::new(),
@@ -294,7 +302,9 @@ impl Engine {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        self.store.space().and_then(Space::warning).into_iter().collect()
+        let format = self.peek(|controller, _| controller.state().identity.format);
+        let space = self.store.space().and_then(Space::warning);
+        space.into_iter().chain(self.recipients.warnings(format)).collect()
     }
 
     /// Completes when waiting longer for this verdict is no use.

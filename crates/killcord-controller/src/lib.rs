@@ -10,6 +10,7 @@ mod engine;
 mod http;
 mod linux;
 mod metrics;
+pub mod notify;
 pub mod store;
 mod stream_threads;
 mod tls;
@@ -38,8 +39,11 @@ pub async fn serve(
     store: Arc<dyn store::Store>,
     state: State,
     config: Config,
+    recipients: notify::Recipients,
 ) -> io::Result<()> {
-    let (engine, listener) = (engine::Engine::new(store, state, config), listener.into_std()?);
+    let couriers = recipients.couriers(&state);
+    let (engine, listener) =
+        (engine::Engine::new(store, state, config, recipients), listener.into_std()?);
     let requests = Builder::new_multi_thread().thread_name("requests").enable_all().build()?;
     let requests = ManuallyDrop::new(requests);
     let listener = {
@@ -48,6 +52,9 @@ pub async fn serve(
     };
     requests.spawn(http::accept(listener, tls, engine.clone()));
     requests.spawn(activity::keep(engine.clone()));
+    for (index, courier) in couriers.into_iter().enumerate() {
+        requests.spawn(notify::keep_telling(engine.clone(), index, courier));
+    }
     tokio::join!(engine.keep_time(), engine.follow_store());
     Ok(())
 }

@@ -40,6 +40,7 @@ pub(crate) struct Metrics {
     stopped: Histogram,
     pub refused: IntCounter,
     pub truncated_alerts: IntCounter,
+    pub failed_notifications: IntCounter,
 }
 
 impl Metrics {
@@ -99,6 +100,10 @@ impl Metrics {
                     "truncated_alerts_total",
                     "Alerts that their sender left out of a notification.",
                 ),
+            ),
+            failed_notifications: add(
+                &registry,
+                IntCounter::new("failed_notifications_total", "Attempts to notify that failed."),
             ),
             lapses,
             margin: histogram(

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use killcord::{Action, Error, Refusal, Scope};
-use killcord_guard::roles::{GatewayGuard, join_tickets};
+use killcord::{Action, Error, Grant, Refusal, Scope};
+use killcord_guard::roles::{Call, GatewayGuard, Reserved, join_tickets};
+use killcord_proto::base::budget::{Place, Spend};
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::limits;
 use killcord_proto::wire::Agent;
@@ -39,10 +40,12 @@ async fn retry_while_held<T>(
         match (attempt(), news.take()) {
             (Err(Error::Refused(refusal)), listening) if refusal.is_held() => {
                 let deadline = *deadline.get_or_insert_with(|| Instant::now() + wait);
-                if let Some(listening) = listening
-                    && timeout_at(deadline, listening).await.is_err()
-                {
-                    return Err(refusal.into());
+                match listening {
+                    None => {}
+                    Some(listening) if refusal.is_brief() => listening.await,
+                    Some(listening) => {
+                        timeout_at(deadline, listening).await.map_err(|_| refusal)?
+                    }
                 }
                 news = Some(guard.progress());
             }
@@ -104,7 +107,7 @@ fn listed<'a>(headers: &'a HeaderMap, name: &'static str) -> Result<Vec<&'a str>
     Ok(values)
 }
 
-pub(crate) async fn begin(
+pub(crate) async fn grant(
     guard: &GatewayGuard,
     route: &Route,
     caller: &Caller,
@@ -112,7 +115,7 @@ pub(crate) async fn begin(
     tool: Option<Scope>,
     wait: Duration,
     mut access: Option<&mut Access>,
-) -> Result<Action, Denial> {
+) -> Result<Grant, Denial> {
     let mut added: Vec<_> = route.scope.iter().cloned().chain(tool).collect();
     for typed in listed(headers, "killcord-scope")? {
         let scope = Scope::parse(typed).map_err(Denial::invalid)?;
@@ -138,6 +141,23 @@ pub(crate) async fn begin(
     // One grant for the whole wait, so that a stop which comes and goes meanwhile refuses it.
     let grant = guard.grant_for_agent(caller.credential, redeemed.as_ref(), &added)?;
     access.iter_mut().for_each(|access| access.grant = Some(grant.clone()));
-    Ok(retry_while_held(guard, wait, || Ok(grant.begin(format!("a request by {}", caller.name))?))
-        .await?)
+    Ok(grant)
+}
+
+/// Without `spend` it is no call, and no budget counts it.
+pub(crate) async fn begin(
+    guard: &GatewayGuard,
+    grant: &Grant,
+    caller: &Caller,
+    spend: Option<&[Spend]>,
+    wait: Duration,
+) -> Result<(Action, Reserved), Denial> {
+    let call = Call {
+        place: Place::Gateway,
+        spend: spend.unwrap_or_default(),
+        outer: None,
+        is_paid: spend.is_none(),
+    };
+    let attempt = || Ok(call.reserve(grant, format!("a request by {}", caller.name).into())?);
+    Ok(retry_while_held(guard, wait, attempt).await?)
 }

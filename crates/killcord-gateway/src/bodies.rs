@@ -9,8 +9,8 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::timeout;
 
-use crate::budget::{Buffer, NoRoom};
 use crate::headers;
+use crate::memory::{Buffer, NoRoom};
 use crate::refusals::Denial;
 use crate::upstream::{Exchange, Failure};
 use crate::valve::Waiter;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::budget::{Buffer, NoRoom};
+use crate::memory::{Buffer, NoRoom};
 
 const EVENT_BYTES: usize = 64 << 20;
 

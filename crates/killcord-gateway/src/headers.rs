@@ -7,7 +7,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use memchr::memmem;
 
 use crate::Route;
-use crate::budget::{Buffer, NoRoom};
+use crate::memory::{Buffer, NoRoom};
 
 pub(crate) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 

@@ -5,21 +5,23 @@
 mod access;
 mod admission;
 mod bodies;
-mod budget;
 pub mod config;
 mod events;
 mod headers;
 mod mcp;
+mod memory;
 mod metrics;
 mod proxy;
 mod refusals;
 mod reply;
 mod route;
 mod server;
+mod spending;
 mod upstream;
 mod valve;
 
 pub use crate::route::Route;
 pub use crate::server::Gateway;
+pub use crate::spending::Prices;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -16,10 +16,11 @@ use tokio::time::timeout;
 
 use crate::access::{Access, Audience};
 use crate::admission::{self, Caller};
-use crate::budget::Charge;
 use crate::mcp::{self, Carrier, Session, Tap};
+use crate::memory::Charge;
 use crate::refusals::Denial;
 use crate::reply::{Reply, Streaming};
+use crate::spending::{self, Meter, Prices};
 use crate::upstream::{Exchange, Failure, Upstream};
 use crate::valve::Permit;
 use crate::{Route, bodies, headers, route};
@@ -35,6 +36,7 @@ pub(crate) struct Proxy {
     /// The longest prefix comes first.
     pub upstreams: Vec<Arc<Upstream>>,
     pub audience: Option<Arc<Audience>>,
+    pub prices: Arc<Prices>,
 }
 
 /// What has been learned of a request, for the reply and the log if it is refused.
@@ -131,7 +133,7 @@ impl Proxy {
         }
         let place = Charge::request(&caller.name, &head)?;
         let (message, mut resumed) = (&mut learned.message, None);
-        let body = if is_mcp {
+        let mut body = if is_mcp {
             let whole = match Box::pin(self.read_mcp(route, caller, &head, &mut body)).await {
                 Ok(whole) => whole,
                 Err(denial) => {
@@ -158,23 +160,36 @@ impl Proxy {
         } else {
             Either::Left(body)
         };
-        let mut action = None;
+        let (mut action, mut meter) = (None, None);
         if !is_cleanup || message.does_work {
             let tool = message.tool.clone();
             // An answer to the server's question, or a notification, has no caller to be told of a
             // refusal, and is never sent again. A running call may be waiting for it.
             let is_unanswerable = message.does_work && message.id.is_none();
             let wait = if is_unanswerable { route.wait.max(route.timeout) } else { route.wait };
-            let begun = admission::begin(
-                &self.guard,
-                route,
-                caller,
-                &head.headers,
-                tool,
-                wait,
-                learned.access.as_deref_mut(),
-            )
-            .await?;
+            let access = learned.access.as_deref_mut();
+            let grant =
+                admission::grant(&self.guard, route, caller, &head.headers, tool, wait, access)
+                    .await?;
+            let mut asked = None;
+            if let Either::Left(unread) = &mut body
+                && spending::applies(&grant, &head)
+            {
+                let whole = tokio::select! {
+                whole = Box::pin(bodies::read_request(unread, &caller.name)) => whole?,
+                refusal = self.guard.until_ended(&grant) => return Err(refusal.into()), };
+                let (call, whole) =
+                    spending::ModelCall::read(&mut head, whole, route, &self.prices);
+                (asked, body) = (Some(call), Either::Right(whole));
+            }
+            let estimates = asked.as_ref().map(spending::ModelCall::estimates);
+            let spend = estimates.as_ref().map_or(&[][..], |it| it);
+            // Of MCP's messages, only those that call a tool are counted.
+            let is_counted = !is_mcp || message.tool.is_some();
+            let (begun, reserved) =
+                admission::begin(&self.guard, &grant, caller, is_counted.then_some(spend), wait)
+                    .await?;
+            meter = asked.map(|call| Box::new(Meter::new(call, reserved, &caller.name)));
             action = Some(Arc::new(begun));
         }
 
@@ -199,7 +214,11 @@ impl Proxy {
         let cut_when_held = route.cut_when_held;
         let permit = Permit { action, cut_when_held, call_bytes: None, place: Some(place) };
         let request = Request::from_parts(head, body);
-        let (response, exchange) = upstream.send(request, permit, || {}).await?;
+        let sent = upstream.send(request, permit, || {}).await;
+        meter
+            .iter_mut()
+            .for_each(|meter| meter.on_sent(sent.as_ref().map(|(response, _)| response)));
+        let (response, exchange) = sent?;
         if let Some(session) = &session
             && response.status().is_success()
         {
@@ -231,7 +250,8 @@ impl Proxy {
             let whole = Box::pin(bodies::read_response(body, exchange, &agent)).await?;
             return Ok(Response::from_parts(head, Reply::whole(whole)));
         }
-        let streaming = Streaming::new(&mut head, body, exchange, agent, tap);
+        let mut streaming = Streaming::new(&mut head, body, exchange, agent, tap);
+        streaming.meter = meter;
         Ok(Response::from_parts(head, Reply::streaming(streaming)))
     }
 
@@ -248,9 +268,10 @@ impl Proxy {
         if is_short && let Ok(read) = timeout(SHORT_BODY_TIMEOUT, &mut reading).await {
             return read;
         }
-        let action =
-            admission::begin(&self.guard, route, caller, &head.headers, None, route.wait, None)
+        let grant =
+            admission::grant(&self.guard, route, caller, &head.headers, None, route.wait, None)
                 .await?;
+        let (action, _) = admission::begin(&self.guard, &grant, caller, None, route.wait).await?;
         // None of it goes upstream until it has been checked again, so a pause need not wait.
         action.freeze();
         tokio::select! {

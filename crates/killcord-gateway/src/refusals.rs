@@ -3,10 +3,11 @@
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use killcord::{Epoch, Error, Refusal};
+use killcord_proto::base::budget::Shortage;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::budget::NoRoom;
+use crate::memory::NoRoom;
 use crate::reply::Reply;
 use crate::upstream::Failure;
 
@@ -85,6 +86,10 @@ impl From<Refusal> for Denial {
                     "killcord_held",
                     "the gateway is shutting down",
                 );
+            }
+            // A client that tried again would only be refused again.
+            Refusal::Budget { shortage: Some(Shortage::Spent | Shortage::LostHistory), .. } => {
+                (StatusCode::TOO_MANY_REQUESTS, "killcord_budget")
             }
             _ if refusal.is_held() => (StatusCode::SERVICE_UNAVAILABLE, "killcord_held"),
             _ => (StatusCode::FORBIDDEN, "killcord_stopped"),

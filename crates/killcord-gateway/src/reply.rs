@@ -13,9 +13,10 @@ use crate::access::Access;
 use crate::events::Events;
 use crate::mcp::{Call, Tap};
 use crate::refusals::Denial;
+use crate::spending::Meter;
 use crate::upstream::{Exchange, Failure};
 use crate::valve::Waiter;
-use crate::{BoxError, budget, headers};
+use crate::{BoxError, headers, memory};
 
 /// A reply this short fits in the socket's buffer, so none of it waits here for a slow caller.
 const SHORT_REPLY: usize = 64 << 10;
@@ -23,6 +24,8 @@ const SHORT_REPLY: usize = 64 << 10;
 const LEAST_PIECE_COST: usize = 16 << 10;
 
 pub(crate) struct Streaming {
+    /// Dropped first, so that a call is settled by the time that its action ends.
+    pub meter: Option<Box<Meter>>,
     body: Incoming,
     exchange: Exchange,
     agent: Arc<str>,
@@ -97,8 +100,10 @@ impl Reply {
     }
 
     fn finish(&mut self) {
-        let Streaming { exchange, events, .. } = self.streaming.take().expect("it was streaming");
+        let Streaming { exchange, events, meter, .. } =
+            self.streaming.take().expect("it was streaming");
         self.last = events.map(|mut events| events.rest()).unwrap_or_default();
+        meter.into_iter().for_each(|meter| meter.finish());
         exchange.finished();
     }
 }
@@ -117,7 +122,7 @@ impl Streaming {
             events = Some(Events::new(&agent));
         }
         let hides_key = head.status.as_u16() >= 300;
-        Self { body, exchange, agent, events, tap, hides_key, passed: 0 }
+        Self { meter: None, body, exchange, agent, events, tap, hides_key, passed: 0 }
     }
 
     fn poll_frame(&mut self, cx: &mut Context) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
@@ -136,10 +141,13 @@ impl Streaming {
         if self.passed > SHORT_REPLY {
             // As much again has been read ahead, and waits behind it.
             let cost = LEAST_PIECE_COST + 2 * data.len();
-            data = budget::charged(&self.agent, data, cost).map_err(no_room)?;
+            data = memory::charged(&self.agent, data, cost).map_err(no_room)?;
         }
         if let Some(events) = &mut self.events {
             data = events.push(data).map_err(|why| Failure::NoRoom("an event", why))?;
+        }
+        if let Some(meter) = &mut self.meter {
+            data = meter.read(data);
         }
         if self.hides_key {
             data = headers::hide_key(route, data, &self.agent).map_err(no_room)?;

@@ -23,6 +23,7 @@ use tokio_rustls::rustls::ServerConfig;
 use crate::access::Audience;
 use crate::metrics::Metrics;
 use crate::proxy::Proxy;
+use crate::spending::Prices;
 use crate::upstream::Upstream;
 use crate::valve::Valves;
 use crate::{Route, mcp};
@@ -43,6 +44,7 @@ pub struct Gateway {
     pub access_log: bool,
     /// Where it serves its metrics.
     pub metrics_port: Option<TcpListener>,
+    pub prices: Prices,
 }
 
 impl Gateway {
@@ -54,7 +56,8 @@ impl Gateway {
         leave: impl Future,
         hurry: impl Future,
     ) -> io::Result<bool> {
-        let Self { guard, mut routes, tls, threads, access_log, metrics_port } = self;
+        let Self { guard, mut routes, tls, threads, access_log, metrics_port, prices } = self;
+        let prices = Arc::new(prices);
         let metrics = metrics_port.map(|port| {
             let metrics = Arc::new(Metrics::new().expect("the names are valid and distinct"));
             tokio::spawn(metrics.clone().serve(port, guard.clone()));
@@ -75,7 +78,12 @@ impl Gateway {
                 routes.iter().map(|route| Upstream::new(route.clone(), valves.clone())).collect();
             Ok((
                 start_thread()?,
-                Arc::new(Proxy { guard: guard.clone(), upstreams, audience: audience.clone() }),
+                Arc::new(Proxy {
+                    guard: guard.clone(),
+                    upstreams,
+                    audience: audience.clone(),
+                    prices: prices.clone(),
+                }),
             ))
         };
         let lanes = (0..threads.get()).map(lane).collect::<io::Result<Vec<_>>>()?;

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::budget::NoRoom;
+use crate::memory::NoRoom;
 use crate::valve::{Permit, Valve, Valves};
 use crate::{BoxError, Route};
 

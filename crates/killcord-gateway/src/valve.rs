@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::budget::Charge;
+use crate::memory::Charge;
 
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 

@@ -29,11 +29,7 @@ impl Action {
 
     /// Completes when a stop covers the action or its guard closes, but not on a pause or a lapse.
     pub async fn cancelled(&self) -> Refusal {
-        let shared = self.grant.shared();
-        let ended = |worker: &mut Worker| {
-            worker.check_view(self.grant.inner()).err().filter(|r| !r.is_held())
-        };
-        shared.until(&shared.view_changed, ended).await.unwrap_or_else(|closed| closed)
+        self.grant.ended().await
     }
 
     /// [`Action::cancelled`] for code without an async runtime. Gives `None` after `limit`.

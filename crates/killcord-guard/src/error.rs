@@ -9,7 +9,7 @@ use killcord_proto::base::ticket::TicketError;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A stop, a pause or a lapse.
+    /// A stop, a pause, a lapse or a budget.
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(transparent)]

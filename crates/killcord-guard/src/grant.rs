@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use killcord_proto::base::budget::Spend;
 use killcord_proto::base::refusal::{GrantError, Refusal};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::{grant, ticket};
-use killcord_proto::worker::Worker;
+use killcord_proto::worker::{Call, Reservation, Worker};
 
 use crate::blanks::Slot;
 use crate::error::from_grant;
@@ -34,6 +35,8 @@ struct Inner {
     passed_at: AtomicU64,
     /// Whether the worker counts it among its live grants.
     counted: bool,
+    /// What each of its actions spends.
+    spend: Box<[Spend]>,
 }
 
 impl Grant {
@@ -67,6 +70,7 @@ impl Grant {
             filled_in,
             passed_at: AtomicU64::new(0),
             counted,
+            spend: Box::default(),
         })))
     }
 
@@ -107,16 +111,44 @@ impl Grant {
 
     /// Checks, and counts an action as running until the value is dropped. It never waits.
     ///
-    /// `label` tells the operator what a stop is still waiting for.
+    /// `label` tells the operator what a stop is still waiting for. Under a budget it needs an
+    /// allowance, which [`Grant::allowed`] fetches.
     pub fn begin(&self, label: impl Into<Cow<'static, str>>) -> Result<Action, Refusal> {
-        let label = label.into();
-        let id = self.shared().with(|worker| {
+        let call = Call { spend: &self.0.spend, ..Call::default() };
+        self.begin_call(label.into(), call).map(|(action, _)| action)
+    }
+
+    #[inline]
+    pub(crate) fn begin_call(
+        &self,
+        label: Cow<'static, str>,
+        call: Call,
+    ) -> Result<(Action, Reservation), Refusal> {
+        let (id, reservation) = self.shared().with(|worker| {
             let passed_at = self.0.passed_at.load(Ordering::Relaxed);
-            let id = worker.begin(self.inner(), passed_at, label, boot_time())?;
+            let begun = worker.begin_call(self.inner(), passed_at, label, call, boot_time())?;
             self.0.passed_at.store(worker.generation(), Ordering::Relaxed);
-            Ok::<_, Refusal>(id)
+            Ok::<_, Refusal>(begun)
         })??;
-        Ok(Action { grant: self.clone(), id })
+        Ok((Action { grant: self.clone(), id }, reservation))
+    }
+
+    /// The same authority, for actions that each spend these amounts of budgets' units.
+    ///
+    /// An action spends one of `actions` unless this says otherwise. A derived grant starts afresh.
+    pub fn spending(&self, amounts: &[(&str, f64)]) -> Result<Self, Error> {
+        let spend = Spend::list(amounts.iter().copied()).map_err(Error::Invalid)?.into();
+        let Inner { keep_open, grant, filled_in, .. } = &*self.0;
+        let (keep_open, grant, filled_in) = (keep_open.clone(), grant.clone(), filled_in.clone());
+        let counted = keep_open.0.with(|worker| worker.track_grant(&grant))?;
+        Ok(Self(Arc::new(Inner {
+            keep_open,
+            grant,
+            filled_in,
+            passed_at: AtomicU64::new(0),
+            counted,
+            spend,
+        })))
     }
 
     /// A grant for part of the work, which a stop on `scope` refuses too. It never waits.
@@ -135,25 +167,42 @@ impl Grant {
         ticket::encode(self.inner())
     }
 
-    /// Waits out a pause or a lapse. Fails on a stop, since no wait would help.
+    /// Waits out a pause or a lapse, and fetches an allowance for one action from each budget that
+    /// counts it. Fails on a stop, since no wait would help.
     pub async fn allowed(&self) -> Result<(), Refusal> {
         let shared = self.shared();
-        let settled = |worker: &mut Worker| match worker.check(self.inner(), boot_time()) {
+        let settled = |worker: &mut Worker| match self.allow(worker) {
             Err(refusal) if refusal.is_held() => None,
-            checked => Some(checked.map(drop)),
+            checked => Some(checked),
         };
         shared.until(&shared.progressed, settled).await?
     }
 
     /// [`Grant::allowed`] for code without an async runtime. After `limit`, it gives the refusal.
     pub fn allowed_blocking(&self, limit: Option<Duration>) -> Result<(), Refusal> {
-        match self.check() {
+        let shared = self.shared();
+        let allow_now = || match shared.has_budgets.load(Ordering::Relaxed) {
+            true => shared.with(|worker| self.allow(worker))?,
+            false => self.check(),
+        };
+        match allow_now() {
             Err(refusal) if refusal.is_held() => {
-                let waited = block_on(self.shared().background.within(limit, self.allowed()));
-                waited.unwrap_or_else(|| self.check())
+                let waited = block_on(shared.background.within(limit, self.allowed()));
+                waited.unwrap_or_else(allow_now)
             }
             checked => checked,
         }
+    }
+
+    pub(crate) async fn ended(&self) -> Refusal {
+        let shared = self.shared();
+        let ended =
+            |worker: &mut Worker| worker.check_view(self.inner()).err().filter(|r| !r.is_held());
+        shared.until(&shared.view_changed, ended).await.unwrap_or_else(|closed| closed)
+    }
+
+    fn allow(&self, worker: &mut Worker) -> Result<(), Refusal> {
+        worker.allow(self.inner(), &self.0.spend, boot_time())
     }
 }
 

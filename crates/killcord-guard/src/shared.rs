@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use std::time::Duration;
 
@@ -27,6 +28,8 @@ pub(crate) const GOODBYE_ON_DROP: Duration = Duration::from_millis(500);
 pub(crate) struct Shared {
     published: Published,
     pub mode: Mode,
+    /// Spares a host the work of describing a call, while no budget could count it.
+    pub has_budgets: AtomicBool,
     /// None for a guard that is off.
     pub settings: Option<Arc<Settings>>,
     worker: Mutex<Worker>,
@@ -50,6 +53,7 @@ impl Shared {
         Self {
             published,
             mode: worker.spec().mode,
+            has_budgets: false.into(),
             settings,
             blanks: Mutex::default(),
             worker: Mutex::new(worker),
@@ -95,6 +99,7 @@ impl Shared {
         let (generation, lease_end) = (worker.generation(), worker.permitted_until());
         if (generation, lease_end) != before {
             self.published.publish(generation, lease_end.map_or(0, BootTime::nanos));
+            self.has_budgets.store(worker.has_budgets(), Ordering::Relaxed);
             drop(worker);
             if generation != before.0 {
                 self.view_changed.fire();

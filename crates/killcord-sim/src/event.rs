@@ -127,6 +127,9 @@ impl fmt::Display for Event {
             Self::ToController(_, ToController::Answer { answer, .. }) => {
                 format!("applied {}, draining {:?}", answer.applied, answer.draining)
             }
+            Self::ToController(_, ToController::Statement { statement, .. }) => {
+                format!("{statement:?}")
+            }
             Self::ToController(_, goodbye) => format!("{goodbye:?}"),
             Self::ToWorker(_, ToWorker::Lease { number, update, .. }) => {
                 format!("lease {number}, {}", span(update))

@@ -10,6 +10,7 @@ use killcord_proto::base::head::SecretKey;
 use killcord_proto::base::ids::{Digest, Epoch, LedgerId, Revision};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
+use killcord_proto::store::budgets::{Allowance, StoredBudget};
 use killcord_proto::store::record::{Author, Event, Record};
 use killcord_proto::store::recovery;
 use killcord_proto::store::replica::Position;
@@ -109,6 +110,18 @@ impl Store {
         identity
     }
 
+    pub fn budgets(&self) -> impl Iterator<Item = &StoredBudget> {
+        self.rows
+            .values()
+            .filter_map(|row| if let Row::Budget(it) = row { Some(&**it) } else { None })
+    }
+
+    pub fn allowances(&self) -> impl Iterator<Item = &Allowance> {
+        self.rows
+            .values()
+            .filter_map(|row| if let Row::Allowance(it) = row { Some(&**it) } else { None })
+    }
+
     pub fn is_halted(&self) -> bool {
         self.rows.contains_key(&Key::Halt)
     }
@@ -157,6 +170,9 @@ pub fn describe(write: &Write) -> String {
                 verdict.state(),
                 verdict.unconfirmed().collect::<Vec<_>>()
             )
+        }
+        Change::Put(row @ (Row::Budget(_) | Row::Account(_) | Row::Allowance(_))) => {
+            format!("{row:?}")
         }
         Change::Put(row) => row.key().to_string(),
         Change::Delete(key) => format!("delete {key}"),

@@ -7,7 +7,7 @@
 //! let grant = guard.grant()?; // one for each unit of work
 //!
 //! let email = grant.derive("tools/email")?;
-//! email.allowed().await?; // waits out a pause or a lapse, and fails on a stop
+//! email.allowed().await?; // waits out a pause, a lapse or a budget, and fails on a stop
 //! let action = email.begin("send-email")?;
 //! tokio::select! {
 //!     () = send_email() => {}

@@ -57,14 +57,15 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
     }
 
     // It names the epochs that were shown, so a stop placed since then stays in force.
-    let mut resumed = Resumed { epoch: None, lifted: Vec::new() };
+    let mut resumed = Resumed::default();
     let reason = args::reason(args.consent.reason.as_ref());
     for batch in lifting.chunks(limits::LIFTS_PER_RESUME) {
         let request = ResumeRequest {
             epochs: batch.iter().map(|restriction| restriction.epoch).collect(),
             reason: reason.clone(),
         };
-        let Resumed { epoch, lifted } = client.resume(&request).await?;
+        let Resumed { epoch, lifted, warnings } = client.resume(&request).await?;
+        resumed.warnings.extend(warnings);
         resumed.epoch = epoch.or(resumed.epoch);
         resumed.lifted.extend(lifted);
     }
@@ -73,7 +74,7 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
         in_force(client, StatusQuery { covering: Some(scope.to_string()), ..Default::default() })
             .await?;
     out.result(
-        &json!({"epoch": resumed.epoch, "lifted": resumed.lifted, "still_covering": covering}),
+        &json!({"epoch": resumed.epoch, "lifted": resumed.lifted, "still_covering": covering, "warnings": resumed.warnings}),
         || {
             match (resumed.epoch, args.epoch) {
                 (Some(epoch), _) => output::line(format_args!(
@@ -92,6 +93,7 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
             };
         },
     );
+    resumed.warnings.iter().for_each(output::warning);
     for restriction in &covering {
         output::warning(format_args!(
             "{scope} is still covered by {}, {}",

@@ -1,12 +1,10 @@
 //! `killcord gateway`.
 
-use std::io::Read;
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::anyhow;
 use killcord_client::Client;
-use killcord_gateway::{Gateway, Route, config};
+use killcord_gateway::{Gateway, Prices, Route, config};
 use killcord_guard::roles::GatewayGuard;
 use killcord_net::linux;
 use killcord_net::settings::Settings;
@@ -14,29 +12,18 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
+use super::files;
 use crate::args;
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output};
 use crate::processes::listening::{self, Port};
 
-const FILE_BYTES: u64 = 1 << 20;
-
-fn read(file: &Path) -> anyhow::Result<(Option<String>, Vec<Route>)> {
-    let text = std::fs::File::open(file)
-        .and_then(|file| std::io::read_to_string(file.take(FILE_BYTES + 1)));
-    let text = text.with_context(|| format!("cannot read {}", file.display()))?;
-    ensure!(
-        text.len() as u64 <= FILE_BYTES,
-        "{} is over the limit of {FILE_BYTES} bytes",
-        file.display()
-    );
-    config::parse(&text).map_err(|why| anyhow!("{}: {why}", file.display()))
-}
+const PRICES_BYTES: u64 = 64 << 20;
 
 pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outcome {
     let mode = args.mode.chosen()?;
     let (listen, routes) = match (&args.config, &args.upstream) {
-        (Some(file), _) => read(file)?,
+        (Some(file), _) => files::read(file, files::CONFIG_BYTES, config::parse)?,
         (None, upstream) => {
             let route = config::single(
                 upstream.as_deref().unwrap_or_default(),
@@ -46,6 +33,8 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
             (None, vec![route.map_err(|why| Exit::Usage.because(why))?])
         }
     };
+    let prices =
+        args.prices.map(|file| files::read(&file, PRICES_BYTES, Prices::parse)).transpose()?;
     let listen = args.listen.or(listen).unwrap_or_else(|| "127.0.0.1:7118".into());
     let Port { listener, tls, url } = listening::open(&listen, &args.tls)?;
     let metrics_port = args
@@ -113,6 +102,7 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
         threads,
         access_log: args.access_log,
         metrics_port,
+        prices: prices.unwrap_or_default(),
     };
     if !gateway.serve(listener, async { _ = signals.changed().await }, hurry).await? && mode.obeys()
     {

@@ -1,6 +1,7 @@
 //! `killcord serve`.
 
 use anyhow::Context;
+use killcord_controller::notify::Recipients;
 use killcord_net::settings::{self, Secret};
 
 use killcord_proto::controller::Config;
@@ -8,6 +9,7 @@ use serde_json::json;
 
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::files;
 use crate::args::Serve;
 use crate::exit::Outcome;
 use crate::output::{self, Output};
@@ -20,6 +22,8 @@ pub fn serve(args: Serve, out: Output) -> Outcome {
 }
 
 async fn run(args: Serve, out: Output) -> Outcome {
+    let read = |file| files::read(file, files::CONFIG_BYTES, Recipients::parse);
+    let recipients = args.notify.as_deref().map(read).transpose()?.unwrap_or_default();
     let storage = Storage::named(&args.store)?;
     let Port { listener, tls, url } = listening::open(&args.listen, &args.tls)?;
     let address = listener.local_addr()?;
@@ -58,7 +62,8 @@ async fn run(args: Serve, out: Output) -> Outcome {
         entries_per_token: args.workers_per_token,
         ..Config::default()
     };
-    let serving = tokio::spawn(killcord_controller::serve(listener, tls, store, state, config));
+    let serving =
+        tokio::spawn(killcord_controller::serve(listener, tls, store, state, config, recipients));
     tokio::select! {
         ended = serving => ended??,
         _ = interrupted.recv() => {}

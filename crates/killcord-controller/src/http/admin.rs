@@ -1,4 +1,4 @@
-//! The admin's routes: tokens, forgetting workers, backup and recovery.
+//! The admin's routes: tokens, forgetting workers, backup, recovery, and a test notification.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -9,16 +9,20 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use killcord_net::random;
 use killcord_proto::api::{
-    ForgetRequest, Recorded, RecoverRequest, RotateRequest, TokenInfo, TokenList, TokenRequest,
-    UpgradeRequest, Upgraded, WhoAmI,
+    ForgetRequest, Recorded, RecoverRequest, RotateRequest, Tested, TestedRecipient, TokenInfo,
+    TokenList, TokenRequest, UpgradeRequest, Upgraded, WhoAmI,
 };
 use killcord_proto::base::ids::{Digest, LedgerId};
 use killcord_proto::base::problem::Code;
+use killcord_proto::base::role::Permission;
 use killcord_proto::base::scope;
+use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::parse_duration;
+use killcord_proto::controller::notifications::Notification;
 use killcord_proto::controller::{Command, NewToken, Outcome};
 use killcord_proto::store::tokens::token_name;
 use tokio::runtime::Handle;
@@ -139,6 +143,19 @@ pub(super) async fn upgrade(
     let outcome = caller.command(Command::Upgrade { to: request.format }, request.reason).await?;
     let epoch = if let Outcome::Recorded(epoch) = outcome { Some(epoch) } else { None };
     Ok(Json(Upgraded { format: request.format, epoch }))
+}
+
+pub(super) async fn test_notifications(caller: Authenticated) -> Result<Json<Tested>, Failure> {
+    caller.engine.refresh().await?;
+    let by = caller.peek(|reader| {
+        reader.caller().require_on(Permission::Drill, [&Scope::root()])?;
+        Ok(reader.caller().token.name.clone())
+    })?;
+    let test = &Notification::test(by, Digest(random()), killcord_net::linux::now().wall);
+    let sending = caller.engine.recipients.all.iter().map(|recipient| async move {
+        TestedRecipient { name: recipient.name.clone(), error: recipient.tell(test).await.err() }
+    });
+    Ok(Json(Tested { recipients: join_all(sending).await }))
 }
 
 /// A backup is written as it is sent, so it takes no more memory than a few of its chunks.

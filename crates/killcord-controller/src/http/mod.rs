@@ -2,6 +2,7 @@
 
 mod admin;
 mod alerts;
+mod budgets;
 mod console;
 mod extract;
 mod handshakes;
@@ -21,6 +22,9 @@ use axum::routing::get;
 use axum::{Json, Router};
 use killcord_proto::api::attest::Receipt;
 use killcord_proto::api::*;
+use killcord_proto::api::{
+    BudgetList, BudgetQuery, BudgetRequest, BudgetSet, ResetRequest, Tested,
+};
 
 use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::wire::STREAM_PATH;
@@ -73,6 +77,23 @@ fn json_api() -> Router<Arc<Engine>> {
     api.route("GET /v1/top", observe::top, "The busiest scopes and workers of the last minute")
         .query::<TopQuery>()
         .gives::<Top>(200, "The busiest first");
+    api.route("GET /v1/budgets", budgets::list, "The budgets, and what is spent")
+        .query::<BudgetQuery>()
+        .gives::<BudgetList>(200, "The fullest counts first");
+    api.route("POST /v1/budgets", budgets::set, "Set a budget")
+        .takes::<BudgetRequest>()
+        .gives::<BudgetSet>(200, "It is committed, with this verdict");
+    api.route("POST /v1/budgets/{name}/reset", budgets::reset, "Start counting afresh")
+        .takes::<ResetRequest>()
+        .gives::<Recorded>(200, "The record");
+    api.route("DELETE /v1/budgets/{name}", budgets::remove, "Remove a budget")
+        .gives::<Recorded>(200, "The record");
+    api.route(
+        "POST /v1/notifications/test",
+        admin::test_notifications,
+        "Send a test to each recipient",
+    )
+    .gives::<Tested>(200, "How each took it");
     api.route("GET /v1/log", operate::log, "Records, with their verdicts")
         .query::<LogQuery>()
         .gives::<Log>(200, "A signed page");

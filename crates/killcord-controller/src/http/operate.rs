@@ -27,7 +27,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 pub(super) type Reply<T> = Result<Json<T>, Failure>;
 
-fn wait(asked: Option<Wait>) -> Result<Duration, Failure> {
+pub(super) fn wait(asked: Option<Wait>) -> Result<Duration, Failure> {
     let Some(asked) = asked else { return Ok(Duration::ZERO) };
     Ok(asked.duration().map_err(invalid)?.min(LONGEST_WAIT))
 }

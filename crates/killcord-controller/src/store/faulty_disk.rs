@@ -136,6 +136,7 @@ impl FaultyDisk {
             Arc::new(Embedded::new(disk, state.revision, Box::new(reopen))),
             state,
             Config::default(),
+            Default::default(),
         );
         let (mut tasks, running) = (tokio::task::JoinSet::new(), engine.clone());
         tasks.spawn(async move { _ = tokio::join!(running.keep_time(), running.follow_store()) });

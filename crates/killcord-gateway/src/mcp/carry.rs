@@ -24,7 +24,7 @@ use super::cancel::Canceller;
 use super::message;
 use super::session::Session;
 use super::tap::Tap;
-use crate::budget::Charge;
+use crate::memory::Charge;
 use crate::refusals::Denial;
 use crate::reply::{Reply, Streaming};
 use crate::upstream::{Exchange, Failure, Upload, Upstream};

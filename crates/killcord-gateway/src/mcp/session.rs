@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::call::{Call, Outbox};
 use super::message::{self, Message};
 use crate::refusals::Denial;
-use crate::{Route, budget};
+use crate::{Route, memory};
 
 /// About what a queue spends on an event, beside the event's own bytes.
 const QUEUED_EVENT_BYTES: usize = 256;
@@ -101,7 +101,7 @@ impl Session {
     pub fn deliver(&self, event: Bytes, agent: &Arc<str>) -> bool {
         let Some(outbox) = &self.outbox else { return false };
         let cost = event.len() + QUEUED_EVENT_BYTES;
-        budget::charged(agent, event, cost).is_ok_and(|event| outbox.send(event).is_ok())
+        memory::charged(agent, event, cost).is_ok_and(|event| outbox.send(event).is_ok())
     }
 
     /// A server can cancel only the later of two calls with one id.

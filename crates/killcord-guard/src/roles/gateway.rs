@@ -61,6 +61,11 @@ impl GatewayGuard {
         })
     }
 
+    /// Completes when a stop covers the grant, or the guard closes.
+    pub async fn until_ended(&self, grant: &Grant) -> Refusal {
+        grant.ended().await
+    }
+
     pub fn scopes_of(grant: &Grant) -> &[(Scope, Epoch)] {
         grant.inner().stamped_scopes()
     }

@@ -138,7 +138,9 @@ impl HostedGuard {
     pub fn report_activity(&self, limit: Duration) {
         let shared = self.shared();
         if let Ok(Some(renewal)) = shared.with(|worker| worker.report_now(boot_time())) {
-            let served = self.observe_until(|worker| worker.has_been_served(renewal));
+            let served = self.observe_until(|worker| {
+                worker.has_been_served(renewal) && worker.has_reported_spending()
+            });
             block_on(shared.background.within(Some(limit), served));
         }
     }

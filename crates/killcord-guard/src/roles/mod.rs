@@ -2,6 +2,7 @@
 //!
 //! [`Guard`]: crate::Guard
 
+mod calls;
 mod gateway;
 mod hosted;
 mod tree;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use killcord_proto::base::ticket;
 use tokio::task::JoinHandle;
 
+pub use self::calls::{Call, Reserved, counts_any, has_budgets};
 pub use self::gateway::{GatewayGuard, Stream};
 pub use self::hosted::HostedGuard;
 pub use self::tree::{Tree, TreeGuard, TreeOptions};

@@ -3,6 +3,7 @@
 //! Requests hold scopes as typed, so that their errors are the same as on the command line.
 
 pub mod attest;
+mod budgets;
 
 mod fleet;
 mod log;
@@ -14,6 +15,10 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::budgets::{
+    AccountStatus, BudgetList, BudgetQuery, BudgetRequest, BudgetSet, BudgetStatus, ResetRequest,
+    Unbound,
+};
 pub use self::fleet::{Branch, Fleet, FleetQuery, Hit, Preview, PreviewQuery};
 pub use self::log::{Log, LogLine, LogQuery, LoggedEvent, Seal};
 pub use self::top::{Busy, BusyScope, BusyWorker, Top, TopQuery};
@@ -177,7 +182,7 @@ impl Verdict {
     pub fn is_final(&self) -> bool {
         match self.kind {
             VerdictKind::Pause if self.lifted => true,
-            VerdictKind::Drill => self.counts.waiting == 0,
+            VerdictKind::Drill | VerdictKind::Budget => self.counts.waiting == 0,
             _ => self.counts.stopped + self.observers == self.counts.total(),
         }
     }
@@ -211,11 +216,14 @@ pub struct ResumeRequest {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Resumed {
     /// The resume's own record, if anything was left to lift.
     pub epoch: Option<Epoch>,
     pub lifted: Vec<Epoch>,
+    /// That a budget is still spent, say.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -419,4 +427,16 @@ impl From<Epoch> for Recorded {
     fn from(epoch: Epoch) -> Self {
         Self { epoch, verdict: None }
     }
+}
+
+/// What became of a test notification.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Tested {
+    pub recipients: Vec<TestedRecipient>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct TestedRecipient {
+    pub name: String,
+    pub error: Option<String>,
 }

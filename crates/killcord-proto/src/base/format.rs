@@ -21,6 +21,8 @@ impl Format {
     pub const COMPACT: Self = Self(2);
     /// The first that has modes, privileges, stops by name, and what workers report of themselves.
     pub const MODES: Self = Self(2);
+    /// The first that has budgets, and remembers which notifications were delivered.
+    pub const BUDGETS: Self = Self(2);
     pub const NEWEST: Self = Self(2);
 
     pub fn is_known(self) -> bool {
@@ -41,14 +43,27 @@ impl fmt::Display for Format {
     }
 }
 
-/// The kinds of restriction that a worker can obey. On the wire it is a list of their names, in which
-/// those from a newer Killcord are passed over.
+/// The kinds of restriction that a worker can obey, and whether it counts budgets. On the wire it is a
+/// list of their names, in which those from a newer Killcord are passed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(from = "Vec<String>", into = "Vec<String>")]
 pub struct Understands(u8);
 
 impl Understands {
-    pub const ALL: Self = Self::of(&RestrictionKind::ALL);
+    pub const ALL: Self = Self::of(&RestrictionKind::ALL).and_budgets();
+    const BUDGETS: (&str, u8) = ("budget", 1 << 7);
+
+    pub const fn and_budgets(self) -> Self {
+        Self(self.0 | Self::BUDGETS.1)
+    }
+
+    pub fn budgets(self) -> bool {
+        self == self.and_budgets()
+    }
+
+    pub(crate) fn every_restriction(self) -> bool {
+        self.and_budgets() == Self::ALL
+    }
 
     pub const fn of(kinds: &[RestrictionKind]) -> Self {
         match kinds {
@@ -72,13 +87,15 @@ impl Default for Understands {
 impl From<Vec<String>> for Understands {
     fn from(names: Vec<String>) -> Self {
         let named = |kind: &RestrictionKind| names.contains(&kind.to_string());
-        Self::of(&RestrictionKind::ALL.into_iter().filter(named).collect::<Vec<_>>())
+        let kinds = Self::of(&RestrictionKind::ALL.into_iter().filter(named).collect::<Vec<_>>());
+        if names.iter().any(|name| name == Self::BUDGETS.0) { kinds.and_budgets() } else { kinds }
     }
 }
 
 impl From<Understands> for Vec<String> {
     fn from(understands: Understands) -> Self {
         let kinds = RestrictionKind::ALL.into_iter().filter(|kind| understands.includes(*kind));
-        kinds.map(|kind| kind.to_string()).collect()
+        let budgets = understands.budgets().then(|| Understands::BUDGETS.0.into());
+        kinds.map(|kind| kind.to_string()).chain(budgets).collect()
     }
 }

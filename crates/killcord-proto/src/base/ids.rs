@@ -56,6 +56,11 @@ counter!(
     Serial
 );
 
+counter!(
+    /// Counts a budget's windows and resets. No clock decides their order.
+    Window
+);
+
 impl Epoch {
     pub(crate) fn previous(self) -> Self {
         Self(self.0.saturating_sub(1))
@@ -156,6 +161,11 @@ bytes!(
     /// The random id of a roster entry. It lets its holder speak for the worker, so the API never
     /// shows it.
     WorkerId, 16
+);
+bytes!(
+    /// Stands for one count of a budget, in the store.
+    AccountKey,
+    16
 );
 bytes!(
     /// A SHA-256 hash.

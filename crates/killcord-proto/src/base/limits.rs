@@ -58,3 +58,15 @@ pub const ACTIVITY_BYTES: usize = 48 * 1024;
 pub const ACTIVITY_BYTES_KEPT: usize = 16 << 20;
 /// What was cut and refused is remembered for this many of the latest stops that did either.
 pub const STOPS_WITH_ACTIVITY: usize = 200;
+
+pub const BUDGETS: usize = 1000;
+/// For a budget's name, and for a unit.
+pub const BUDGET_WORD_BYTES: usize = 64;
+pub const UNITS_PER_ACTION: usize = 16;
+/// The counts that one worker spends within a lease.
+pub const ACCOUNTS_PER_WORKER: usize = 100_000;
+/// The counts that are spent within a window, over all budgets.
+pub const ACCOUNTS: usize = 1_000_000;
+pub const LINES_PER_STATEMENT: usize = 128;
+/// For one budget, in an hour or in a longer window.
+pub const BUDGET_WARNINGS: u32 = 100;

@@ -1,5 +1,7 @@
 //! The words that every other layer uses.
 
+pub mod amount;
+pub mod budget;
 pub mod format;
 pub mod grant;
 pub mod head;
@@ -8,6 +10,7 @@ pub(crate) mod index;
 pub mod limits;
 pub mod mode;
 pub mod named;
+pub mod period;
 pub mod problem;
 pub mod refusal;
 pub mod restriction;

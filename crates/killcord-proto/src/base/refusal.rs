@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::base::budget::Shortage;
 use crate::base::ids::Epoch;
 use crate::base::scope::Scope;
 use crate::base::text::Plain;
@@ -25,6 +26,18 @@ pub enum Refusal {
     #[error("{}", lapse(*.overdue))]
     #[non_exhaustive]
     Lapsed { overdue: Duration },
+    /// A budget has no allowance for the action. It may begin once there is one.
+    #[error("the budget `{name}` {}", short_of(.scope, *.shortage))]
+    #[non_exhaustive]
+    Budget {
+        name: Arc<str>,
+        scope: Scope,
+        /// None while a controller is being asked.
+        #[doc(hidden)]
+        shortage: Option<Shortage>,
+        #[doc(hidden)]
+        is_brief: bool,
+    },
     /// The grant or ticket comes from another Killcord, or from before a recovery.
     #[error("the grant or ticket belongs to another ledger")]
     OtherLedger,
@@ -48,9 +61,15 @@ impl Refusal {
         Self::Lapsed { overdue: Duration::ZERO }
     }
 
-    /// Whether the work is only held, by a pause or a lapse, so that waiting may help.
+    /// Whether an allowance is on its way, so that even a caller who waits for no hold should wait.
+    #[doc(hidden)]
+    pub fn is_brief(&self) -> bool {
+        matches!(self, Self::Budget { is_brief: true, .. })
+    }
+
+    /// Whether the work is only held, by a pause, a lapse or a budget, so that waiting may help.
     pub fn is_held(&self) -> bool {
-        matches!(self, Self::Paused { .. } | Self::Lapsed { .. })
+        matches!(self, Self::Paused { .. } | Self::Lapsed { .. } | Self::Budget { .. })
     }
 }
 
@@ -58,6 +77,17 @@ fn lapse(overdue: Duration) -> String {
     match overdue {
         Duration::ZERO => "waiting to hear from a controller".into(),
         _ => format!("the lease ran out {} ago", format_duration(overdue)),
+    }
+}
+
+fn short_of(scope: &Scope, shortage: Option<Shortage>) -> String {
+    match shortage {
+        None => format!("has yet to give this worker an allowance for {scope}"),
+        Some(Shortage::Spent) => format!("has too little left for {scope} in this window"),
+        Some(Shortage::TiedUp) => {
+            format!("has the rest for {scope} tied up, in running calls or at other workers")
+        }
+        Some(Shortage::LostHistory) => "is held until it is reset, since history was lost".into(),
     }
 }
 

@@ -26,6 +26,7 @@ pub enum Permission {
     Restrict,
     Resume,
     Drill,
+    Budget,
     Work,
     Forget,
     Administer,
@@ -47,10 +48,12 @@ impl Role {
     }
 
     pub(crate) fn may(self, permission: Permission) -> bool {
-        use Permission::{Check, Drill, Restrict, Resume, View, Work};
+        use Permission::{Budget, Check, Drill, Restrict, Resume, View, Work};
         match self {
             Self::Admin => true,
-            Self::Operator => matches!(permission, View | Check | Restrict | Resume | Drill),
+            Self::Operator => {
+                matches!(permission, View | Check | Restrict | Resume | Drill | Budget)
+            }
             Self::Stopper => matches!(permission, View | Check | Restrict),
             Self::Viewer => matches!(permission, View | Check),
             Self::Worker => matches!(permission, Work | Check),
@@ -126,6 +129,7 @@ impl Permission {
             Self::Restrict => "stop or pause",
             Self::Resume => "resume",
             Self::Drill => "drill",
+            Self::Budget => "change budgets",
             Self::Work => "join or take tickets",
             Self::Forget => "forget",
             Self::Administer => "administer",

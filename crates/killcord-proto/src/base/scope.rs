@@ -135,6 +135,13 @@ impl Scope {
         self.is_root() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     }
 
+    /// The child of this scope that `other` is, or lies beneath.
+    pub(crate) fn child_toward<'a>(&self, other: &'a Self) -> Option<&'a str> {
+        let rest = other.0.strip_prefix(self.as_str())?.strip_prefix('/')?;
+        let beyond = rest.bytes().position(|byte| byte == b'/').map_or(0, |end| rest.len() - end);
+        Some(&other.0[..other.0.len() - beyond])
+    }
+
     /// Whether either of the two covers the other.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.covers(other) || other.covers(self)

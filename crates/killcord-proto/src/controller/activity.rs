@@ -154,9 +154,7 @@ impl Board {
         Summary {
             ledger: moment.state.ledger_id(),
             connected: moment.connected.len(),
-            settled: settled(&moment.state, moment.now)
-                .filter(|it| moment.connected.contains(it.serial))
-                .count(),
+
             open: open(&moment.state).count(),
             is_partial: self.full_at.is_some_and(|at| now.since(at) < SHOWN_FOR),
             rows: table.rows().map(|(key, figures)| (key.clone(), *figures)).collect(),
@@ -170,9 +168,8 @@ impl Board {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {
     pub(super) ledger: LedgerId,
-    /// The workers that it serves, those of them that are not new, and those of the whole fleet.
+    /// The workers that it serves, and those of the whole fleet.
     connected: usize,
-    settled: usize,
     open: usize,
     pub(super) is_partial: bool,
     pub(super) rows: Vec<Row>,
@@ -210,17 +207,17 @@ fn settled(state: &State, now: Now) -> impl Iterator<Item = &Entry> {
     open(state).filter(move |entry| now.wall.since(entry.joined_at) >= NEW_FOR)
 }
 
-fn sum(state: &State, summaries: &[Arc<Summary>], count: fn(&Summary) -> usize) -> usize {
+fn served(state: &State, summaries: &[Arc<Summary>]) -> usize {
     let ours = summaries.iter().filter(|summary| summary.ledger == state.ledger_id());
-    ours.map(|summary| count(summary)).fold(0, usize::saturating_add)
+    ours.map(|summary| summary.connected).fold(0, usize::saturating_add)
 }
 
 /// Whether some worker has a lease from a controller that made none of these.
 pub fn leave_somebody_out(state: &State, now: Now, summaries: &[Arc<Summary>]) -> bool {
-    sum(state, summaries, |it| it.connected) < settled(state, now).count()
+    served(state, summaries) < settled(state, now).count()
 }
 
 /// Whether two of them both have a worker that is moving between their controllers.
 pub(super) fn overlap(state: &State, summaries: &[Arc<Summary>]) -> bool {
-    summaries.iter().all(|summary| sum(state, summaries, |it| it.settled) > summary.open)
+    summaries.iter().all(|summary| served(state, summaries) > summary.open)
 }

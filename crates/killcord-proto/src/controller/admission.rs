@@ -92,17 +92,28 @@ fn known_entry<'a>(
     let external_work_version = renewal.external_work_version;
     let has_news_of_work = external_work_version > entry.external_work_version;
     let trouble = renewal.trouble.clone().filter(|_| state.identity.format >= Format::MODES);
-    let has_news = has_news_of_work || trouble != entry.trouble;
+    let counts_budgets = counts_budgets(state, renewal);
+    let has_news =
+        has_news_of_work || trouble != entry.trouble || counts_budgets != entry.counts_budgets;
     if entry.presence == Presence::Open && entry.token == caller.token.id && !has_news {
         return Admission::Lease(entry);
     }
-    let mut reopened =
-        Entry { presence: Presence::Open, token: caller.token.id, trouble, ..entry.clone() };
+    let mut reopened = Entry {
+        presence: Presence::Open,
+        token: caller.token.id,
+        trouble,
+        counts_budgets,
+        ..entry.clone()
+    };
     if has_news_of_work {
         reopened.has_external_work = external_work_version % 2 == 1;
         reopened.external_work_version = external_work_version;
     }
     Admission::Reopen(reopened)
+}
+
+pub(super) fn counts_budgets(state: &State, renewal: &Renewal) -> bool {
+    renewal.understands.budgets() && state.identity.format >= Format::BUDGETS
 }
 
 fn may_renew(state: &State, config: &Config, caller: Caller, entry: &Entry) -> Result<(), Problem> {

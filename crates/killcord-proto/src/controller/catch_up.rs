@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::{ConnectionId, Controller, Output};
-use crate::base::format::Understands;
 use crate::base::head::{Head, Tip};
 use crate::base::ids::{Epoch, WorkerId};
 use crate::base::scope::Scope;
@@ -43,6 +42,7 @@ struct Content {
     through: (Epoch, [u8; 32]),
     /// Those of the worker's scopes and roots that any record in between concerns.
     interests: Vec<Scope>,
+    has_budgets: bool,
 }
 
 /// Frames that have been made for one worker, and will do for others. The workers of a deployment
@@ -102,7 +102,7 @@ impl CatchUp {
     /// What a gateway is told, or a guard that lacks some kind of record, depends on more than that.
     /// So does a record that goes by name.
     fn next_content(&self) -> Option<Content> {
-        if self.spec.gateway || self.peer.understands != Understands::ALL {
+        if self.spec.gateway || !self.peer.understands.every_restriction() {
             return None;
         }
         let ledger = &self.state.ledger;
@@ -118,6 +118,7 @@ impl CatchUp {
             after: self.through.max(archive.first.previous()),
             through: (epoch, hash.0),
             interests: concerned.cloned().collect(),
+            has_budgets: self.peer.understands.budgets(),
         })
     }
 }

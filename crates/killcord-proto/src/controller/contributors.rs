@@ -2,10 +2,12 @@
 
 use super::Config;
 use super::archiver::Archiver;
+use super::budgets::Bookkeeper;
 use super::departures::Forgetting;
 use super::draft::Draft;
 use super::entry_expiry::EntryExpiry;
 use super::judge::Judge;
+use super::notifications::Deliveries;
 use super::roster_requests::RosterRequests;
 use super::secret_expiry::SecretExpiry;
 use super::sessions::Sessions;
@@ -38,6 +40,8 @@ pub(super) struct Commit<'a> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Contributors {
     pub judge: Judge,
+    pub bookkeeper: Bookkeeper,
+    pub deliveries: Deliveries,
     pub roster_requests: RosterRequests,
     pub entry_expiry: EntryExpiry,
     secret_expiry: SecretExpiry,
@@ -47,18 +51,30 @@ pub(super) struct Contributors {
 
 /// The one list of them, in the order in which they add to a write. An answer comes before its
 /// worker's goodbye, so that it is timed. A worker that returns comes before its entry's expiry.
-/// The archiver looks at which verdicts the others have changed.
+/// A trip, like any stop, comes before changes to the roster. The archiver looks at which verdicts
+/// the others have changed.
 macro_rules! in_order {
     ($contributors:expr, $each:ty) => {{
         let Contributors {
             judge,
+            bookkeeper,
+            deliveries,
             roster_requests,
             forgetting,
             entry_expiry,
             secret_expiry,
             archiver,
         } = $contributors;
-        [judge as $each, roster_requests, forgetting, entry_expiry, secret_expiry, archiver]
+        [
+            judge as $each,
+            bookkeeper,
+            deliveries,
+            roster_requests,
+            forgetting,
+            entry_expiry,
+            secret_expiry,
+            archiver,
+        ]
     }};
 }
 
@@ -66,6 +82,8 @@ impl Contributors {
     pub fn new(state: &State, config: &Config, now: Now) -> Self {
         Self {
             judge: Judge::new(state, now),
+            bookkeeper: Bookkeeper::new(state, config, now),
+            deliveries: Deliveries::default(),
             roster_requests: RosterRequests::default(),
             entry_expiry: EntryExpiry::new(state, config, now.boot),
             secret_expiry: SecretExpiry::new(state, now),

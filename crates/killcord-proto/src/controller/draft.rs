@@ -146,7 +146,7 @@ impl<'a> Draft<'a> {
         self.verdicts.insert(epoch, verdict);
     }
 
-    /// A drill from cron must not keep a dead worker's entry for ever.
+    /// A drill from cron must not keep a dead worker's entry for ever, and neither must a budget.
     pub fn end_settled_drills(&mut self) {
         let is_drill = |epoch: Epoch| {
             let new = self.changes.iter().find_map(|change| match change {
@@ -154,7 +154,9 @@ impl<'a> Draft<'a> {
                 _ => None,
             });
             let record = new.or_else(|| self.state.ledger.get(epoch));
-            record.is_some_and(|record| matches!(record.event, Event::Drill { .. }))
+            record.is_some_and(|record| {
+                matches!(record.event, Event::Drill { .. } | Event::BudgetSet { .. })
+            })
         };
         let settled = self.verdicts.values().filter(|it| it.is_open() && it.is_settled());
         let epochs = settled.map(|it| it.epoch).filter(|it| self.state.ledger.kind(*it).is_none());

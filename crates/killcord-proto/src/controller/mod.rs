@@ -14,6 +14,7 @@ pub mod activity;
 mod admission;
 mod archiver;
 mod barriers;
+mod budgets;
 mod catch_up;
 mod commands;
 mod contributors;
@@ -22,6 +23,7 @@ mod draft;
 mod entry_expiry;
 mod judge;
 mod lanes;
+pub mod notifications;
 mod pushes;
 mod reader;
 mod renewals;
@@ -271,6 +273,7 @@ impl Controller {
     }
 
     pub fn poll(&mut self, now: Now) -> Option<Output> {
+        self.reply_to_repeats(now);
         // Pushes go first: a stop's worker should hear of it before its sender does.
         if let Some(output) = self.next_push(now.boot).or_else(|| self.outputs.pop_front()) {
             return Some(output);

@@ -9,12 +9,11 @@ use super::contributors::{Commit, Contributor};
 use super::departures::Departure;
 use super::draft::Draft;
 use super::workers::{PendingGoodbye, PendingRenewal};
-use crate::base::ids::WorkerId;
 use crate::base::limits;
 use crate::base::time::BootTime;
 use crate::store::access::Caller;
 use crate::store::roster::{Entry, Presence};
-use crate::wire::Join;
+use crate::wire::{Join, Renewal};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum RosterRequest {
@@ -74,13 +73,13 @@ fn draft_renewal(draft: &mut Draft, pending: &Fresh<PendingRenewal>) {
     }
     match admission::renewal(draft.state, draft.config, pending) {
         Admission::Reopen(entry) => draft.put_entry(entry),
-        Admission::Join(caller, join) => draft_join(draft, id, caller, join),
+        Admission::Join(caller, join) => draft_join(draft, &pending.renewal, caller, join),
         _ => {}
     }
 }
 
 /// Leaves the draft alone if something in it has to be committed first.
-fn draft_join(draft: &mut Draft, id: WorkerId, caller: Caller, join: &Join) {
+fn draft_join(draft: &mut Draft, renewal: &Renewal, caller: Caller, join: &Join) {
     let (state, token) = (draft.state, caller.token.id);
     let joined_in_draft = draft.joins_per_token.get(&token).copied().unwrap_or(0);
     if join.replaces.is_some_and(|old| draft.has_touched(old))
@@ -101,7 +100,7 @@ fn draft_join(draft: &mut Draft, id: WorkerId, caller: Caller, join: &Join) {
 
     draft.put_entry(Entry {
         serial,
-        id,
+        id: renewal.entry,
         token,
         spec: Arc::clone(&join.spec),
         presence: Presence::Open,
@@ -111,6 +110,7 @@ fn draft_join(draft: &mut Draft, id: WorkerId, caller: Caller, join: &Join) {
         inside: caller.supervisor.and_then(|outer| outer.spec.tree_secret_hash),
         kept_for_verdict: false,
         trouble: None,
+        counts_budgets: admission::counts_budgets(state, renewal),
     });
 }
 

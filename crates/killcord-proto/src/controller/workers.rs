@@ -62,6 +62,9 @@ impl Controller {
                     Err(problem) => self.refuse_renewal(&pending, problem),
                 }
             }
+            ToController::Statement { entry, statement } => {
+                self.on_statement(connection, credential, entry, statement)
+            }
             ToController::Goodbye { entry, witnessed } => {
                 let goodbye = PendingGoodbye { connection, credential, entry, witnessed };
                 match self.count_request(connection) {

@@ -86,6 +86,7 @@ impl Controller {
         }
         if changes.is_empty() {
             self.contributors.judge.on_draft_ended(true);
+            self.serve_statements(now);
             return self.serve_roster_requests(now.boot);
         }
         let write = Arc::new(Write { revision: self.state.revision.next(), changes });
@@ -183,6 +184,7 @@ impl Controller {
         });
 
         self.queue_pushes(tip_before);
+        self.serve_budgets(write, now);
         self.outputs.extend(write.records().cloned().map(Output::Appended));
         self.outputs.extend(write.verdicts().map(|verdict| Output::VerdictChanged(verdict.epoch)));
 

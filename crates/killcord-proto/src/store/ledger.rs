@@ -44,7 +44,8 @@ impl Filed {
 fn scopes_of<'a>(record: &'a Record, lifted: &'a [Scope]) -> impl Iterator<Item = &'a Scope> {
     let drilled = if let Event::Drill { scope } = &record.event { Some(scope) } else { None };
     let agents = record.agent_token().into_iter().flat_map(|(_, scopes)| scopes);
-    record.restricted_scope().into_iter().chain(lifted).chain(drilled).chain(agents)
+    let budgets = record.changed_budget().into_iter().flat_map(|(_, scopes)| scopes);
+    record.restricted_scope().into_iter().chain(lifted).chain(drilled).chain(agents).chain(budgets)
 }
 
 /// A recovery leaves a gap in the epochs, where records were lost.

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod archive;
+pub mod budgets;
 pub mod damage;
 pub mod firing;
 pub mod ledger;

@@ -10,6 +10,7 @@ use crate::base::format::Understands;
 use crate::base::ids::{Digest, Epoch};
 use crate::base::named::names_of;
 use crate::base::scope::Scope;
+use crate::wire::budgets::Counting;
 
 use crate::base::restriction::{Restriction, RestrictionKind};
 
@@ -68,7 +69,8 @@ impl State {
             }
             let filed = cursor.get(epoch).expect("the index names only records");
             let (record, notice) = (&filed.record, filed.notice(spec));
-            let Some(notice) = notice.or_else(|| agent_notice(&self.tokens, record, spec)) else {
+            let notice = notice.or_else(|| agent_notice(&self.tokens, record, spec));
+            let Some(notice) = notice.or_else(|| self.budget_notice(peer, record, spec)) else {
                 continue;
             };
             match notice {
@@ -90,6 +92,15 @@ impl State {
             }
         }
         frame
+    }
+
+    /// It is the budget as it is now. A guard that cannot count is told nothing, and is named beside it.
+    fn budget_notice(&self, peer: Peer, record: &Record, spec: &Spec) -> Option<Notice> {
+        let (name, mut scopes) = record.changed_budget().filter(|_| peer.understands.budgets())?;
+        let present = self.budgets.named(name).filter(|it| spec.is_concerned_by(&it.budget.scope));
+        let counting = present.map(|it| Counting { id: it.id, budget: it.budget.clone() });
+        let notice = Notice::Budget { epoch: record.epoch, name: name.clone(), counting };
+        scopes.any(|scope| spec.is_concerned_by(scope)).then_some(notice)
     }
 
     fn may_join(&self, peer: Peer, spec: &Spec) -> bool {
@@ -142,6 +153,10 @@ impl Filed {
             | Event::TokenRotated { .. }
             | Event::OldSecretEnded { .. }
             | Event::TokenRevoked { .. }
+            | Event::BudgetSet { .. }
+            | Event::BudgetReset { .. }
+            | Event::BudgetRemoved { .. }
+            | Event::BudgetWarning { .. }
             | Event::Forget { .. }
             | Event::Recover { .. }
             | Event::Upgrade { .. } => None,

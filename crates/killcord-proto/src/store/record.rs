@@ -7,6 +7,8 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::budgets::Warning;
+use crate::base::budget::Budget;
 use crate::base::format::Format;
 use crate::base::head::Tip;
 use crate::base::ids::{Digest, Epoch, LedgerId, TokenId};
@@ -79,6 +81,29 @@ pub enum Event {
         retired: LedgerId,
         ledger: LedgerId,
     },
+    BudgetSet {
+        budget: Arc<Budget>,
+        /// The scope of the budget that had this name, if that was another.
+        #[serde(default, skip_serializing_if = "is_default")]
+        former_scope: Option<Scope>,
+    },
+    BudgetReset {
+        name: Arc<str>,
+        scope: Scope,
+        /// Without it, every count was reset.
+        #[serde(default, skip_serializing_if = "is_default")]
+        only: Option<Scope>,
+    },
+    BudgetRemoved {
+        name: Arc<str>,
+        scope: Scope,
+    },
+    /// It holds no work, and is there for people to be told of.
+    BudgetWarning {
+        name: Arc<str>,
+        scope: Scope,
+        warning: Warning,
+    },
     /// From here on, the ledger may hold what only that format has.
     Upgrade {
         format: Format,
@@ -103,6 +128,10 @@ impl Event {
             | Self::Drill { .. }
             | Self::Forget { .. }
             | Self::Recover { .. } => Format(1),
+            Self::BudgetSet { .. }
+            | Self::BudgetReset { .. }
+            | Self::BudgetRemoved { .. }
+            | Self::BudgetWarning { .. } => Format::BUDGETS,
             Self::Upgrade { .. } => Format(2),
         }
     }
@@ -137,6 +166,15 @@ impl fmt::Display for Event {
             Self::Recover { retired, ledger } => {
                 format!("recover: ledger {ledger} succeeds {retired}")
             }
+            Self::BudgetSet { budget, .. } => format!("set the budget {}: {budget}", budget.name),
+            Self::BudgetReset { name, only: None, .. } => format!("reset the budget {name}"),
+            Self::BudgetReset { name, only: Some(only), .. } => {
+                format!("reset the budget {name} for {only}")
+            }
+            Self::BudgetRemoved { name, .. } => format!("remove the budget {name}"),
+            Self::BudgetWarning { name, scope, warning } => {
+                format!("the budget {name} {warning} for {scope}")
+            }
             Self::Upgrade { format } => format!("upgrade the ledger to format {format}"),
         })
     }
@@ -166,6 +204,15 @@ impl Author {
     /// For what a controller does by itself. No token can have this name.
     pub fn controller(reason: &str) -> Self {
         Self { by: "(controller)".into(), from: "".into(), reason: reason.into() }
+    }
+
+    /// For a trip or a warning. No token can have such a name either.
+    pub(crate) fn budget(name: &str, reason: &str) -> Self {
+        Self { by: format!("(budget {name})").into(), ..Self::controller(reason) }
+    }
+
+    pub fn budgets_name(&self) -> Option<&str> {
+        self.by.strip_prefix("(budget ")?.strip_suffix(')')
     }
 }
 
@@ -258,11 +305,28 @@ impl Record {
         }
     }
 
+    /// The name of the budget that this changes, and the scopes of the workers that must hear of it.
+    pub(crate) fn changed_budget(&self) -> Option<(&Arc<str>, impl Iterator<Item = &Scope>)> {
+        let (name, scope, former) = match &self.event {
+            Event::BudgetSet { budget, former_scope } => {
+                (&budget.name, &budget.scope, former_scope.as_ref())
+            }
+            Event::BudgetReset { name, scope, .. } | Event::BudgetRemoved { name, scope } => {
+                (name, scope, None)
+            }
+            _ => return None,
+        };
+        Some((name, [scope].into_iter().chain(former)))
+    }
+
     /// The kind, id and scope that its verdict shows, if it is a kind that has one.
     pub(crate) fn subject(&self) -> Option<(VerdictKind, Arc<str>, &Scope)> {
         match &self.event {
             Event::Stop { scope, id, .. } => Some((VerdictKind::Stop, id.clone(), scope)),
             Event::Pause { scope, id, .. } => Some((VerdictKind::Pause, id.clone(), scope)),
+            Event::BudgetSet { budget, .. } => {
+                Some((VerdictKind::Budget, budget.name.clone(), &budget.scope))
+            }
             Event::Drill { scope } => {
                 Some((VerdictKind::Drill, format!("{:?}", self.hash).into(), scope))
             }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::budgets::StoredBudget;
 use crate::base::format::Format;
 use crate::base::head::{Lineage, SecretKey};
 use crate::base::ids::{Digest, Epoch, LedgerId, Revision, TokenId, WorkerId};
@@ -209,6 +210,13 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
             Change::Delete(Key::Entry(entry.serial))
         }
     }));
+    // Allowances may have been given, and spent, in the lost writes.
+    let limiting = state.budgets.all().filter(|stored| stored.budget.limits());
+    changes.extend(
+        limiting.map(|it| {
+            Change::Put(Row::Budget(StoredBudget { held: true, ..(**it).clone() }.into()))
+        }),
+    );
     let epoch = stop.epoch;
     let rows = [
         identity(format, old.secret_key.clone(), ledger, retired),
@@ -251,5 +259,6 @@ fn lost_roster(
         inside: None,
         kept_for_verdict: false,
         trouble: None,
+        counts_budgets: false,
     }
 }

@@ -52,12 +52,28 @@ pub struct Entry {
     /// See [`crate::wire::Renewal::trouble`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub trouble: Option<Arc<str>>,
+    /// Its guard is new enough to count budgets.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub counts_budgets: bool,
 }
 
 impl Entry {
     /// Whether this is the entry that stands for all the workers of a retired ledger. No token made it.
     pub fn stands_for_lost_roster(&self) -> bool {
         self.token == TokenId::NONE
+    }
+
+    /// Why no budget binds it, if none does.
+    pub(crate) fn why_unbound(&self) -> Option<&'static str> {
+        if self.spec.tree_secret_hash.is_some() {
+            Some("it is a tree under `killcord run`, which begins no actions")
+        } else if !self.counts_budgets {
+            Some("its guard is too old to count budgets")
+        } else if !self.spec.mode.obeys() {
+            Some("it only observes")
+        } else {
+            None
+        }
     }
 
     pub fn fails_open(&self) -> bool {
@@ -83,6 +99,7 @@ pub struct Roster {
     /// Under [`Scope::of_worker`] of its whole name.
     by_name: OrdSet<(Scope, Serial)>,
     troubled: Serials,
+    unbound: Serials,
     lost: Serials,
     failing_open: Serials,
     observers: Serials,
@@ -114,6 +131,9 @@ impl Roster {
             Mode::Observe => _ = self.observers.insert(serial),
             Mode::Enforce | Mode::Off => {}
         }
+        if entry.why_unbound().is_some() {
+            self.unbound.insert(serial);
+        }
         if entry.spec.gateway || entry.stands_for_lost_roster() {
             self.gateways.insert(serial);
         }
@@ -144,6 +164,7 @@ impl Roster {
         self.by_scope.set(serial, &entry.spec, false);
         self.by_name.remove(&(Scope::of_worker(&entry.spec.name), serial));
         self.troubled.remove(serial);
+        self.unbound.remove(serial);
         if let Some(hash) = entry.spec.tree_secret_hash
             && self.by_tree_secret.get(&hash) == Some(&serial)
         {
@@ -202,6 +223,11 @@ impl Roster {
         };
         let unknown = self.gateways.iter().filter(stands_in);
         self.filed_under(scope).iter().filter(is_reached).chain(unknown).collect()
+    }
+
+    /// See [`Entry::why_unbound`].
+    pub(crate) fn unbound(&self) -> &Serials {
+        &self.unbound
     }
 
     pub(crate) fn troubled(&self) -> &Serials {

@@ -10,9 +10,10 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use super::budgets::{Account, Allowance, LastStatement, StoredBudget};
 use crate::base::format::Format;
 use crate::base::head::{Head, Lineage, SecretKey};
-use crate::base::ids::{Epoch, Revision, Serial, TokenId, WorkerId};
+use crate::base::ids::{AccountKey, Digest, Epoch, Revision, Serial, TokenId, WorkerId};
 use crate::store::archive::Archive;
 use crate::store::proof::LateProof;
 use crate::store::record::Record;
@@ -38,6 +39,19 @@ pub struct Counters {
     pub max_lease_ms: u64,
 }
 
+/// How far one recipient of notifications has been told of the ledger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Delivery {
+    /// The hash of its name.
+    pub recipient: Digest,
+    pub told: Epoch,
+    /// The stops up to here were confirmed in time, or it has been told that they were not.
+    pub checked: Epoch,
+    /// The controller that is sending to it, so that the others need not.
+    pub sender: Option<u32>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Row {
@@ -54,6 +68,11 @@ pub enum Row {
     Verdict(Arc<StoredVerdict>),
     Archive(Arc<Archive>),
     LateProof(Arc<LateProof>),
+    Budget(Arc<StoredBudget>),
+    Account(Arc<Account>),
+    Allowance(Arc<Allowance>),
+    Statement(LastStatement),
+    Delivery(Delivery),
 }
 
 /// Sorts in the order in which rows must be loaded.
@@ -72,6 +91,11 @@ pub enum Key {
     #[serde(rename = "tally")]
     Verdict(Epoch),
     LateProof(Serial, usize),
+    Budget(Epoch),
+    Account(AccountKey),
+    Allowance(AccountKey, WorkerId),
+    Statement(Serial),
+    Delivery(Digest),
 }
 
 impl Row {
@@ -84,6 +108,12 @@ impl Row {
         match self {
             Self::Record(record) => record.event.format(),
             Self::Archive(_) | Self::LateProof(_) => Format::COMPACT,
+            Self::Budget(_)
+            | Self::Account(_)
+            | Self::Allowance(_)
+            | Self::Statement(_)
+            | Self::Delivery(_) => Format::BUDGETS,
+            Self::Entry(entry) if entry.counts_budgets => Format::BUDGETS,
             Self::Token(token) if !token.allow.is_empty() => Format::MODES,
             Self::Entry(entry) if entry.needs_modes() => Format::MODES,
             Self::Verdict(verdict) if verdict.needs_modes() => Format::MODES,
@@ -109,6 +139,11 @@ impl Row {
             Self::Verdict(verdict) => Key::Verdict(verdict.epoch),
             Self::Archive(archive) => Key::Archive(archive.first),
             Self::LateProof(late) => Key::LateProof(late.serial, late.number),
+            Self::Budget(budget) => Key::Budget(budget.id),
+            Self::Account(account) => Key::Account(account.id.key()),
+            Self::Allowance(allowance) => Key::Allowance(allowance.account.key(), allowance.holder),
+            Self::Statement(last) => Key::Statement(last.serial),
+            Self::Delivery(delivery) => Key::Delivery(delivery.recipient),
         }
     }
 }
@@ -127,6 +162,11 @@ impl fmt::Display for Key {
             Self::Goodbye(id) => write!(f, "goodbye/{id}"),
             Self::Archive(first) => write!(f, "archive/{first:020}"),
             Self::LateProof(serial, number) => write!(f, "late/{serial:020}/{number:010}"),
+            Self::Budget(id) => write!(f, "budget/{id:020}"),
+            Self::Account(key) => write!(f, "account/{key}"),
+            Self::Allowance(key, holder) => write!(f, "allowance/{key}/{holder}"),
+            Self::Statement(serial) => write!(f, "statement/{serial:020}"),
+            Self::Delivery(recipient) => write!(f, "delivery/{recipient}"),
         }
     }
 }

@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
-use imbl::OrdSet;
+use imbl::{OrdMap, OrdSet};
 
+use super::budgets::Budgets;
+use super::rows::Delivery;
 use crate::base::format::Format;
 use crate::base::head::Head;
 use crate::base::ids::{Digest, Epoch, LedgerId, Revision, WorkerId};
@@ -34,6 +36,8 @@ pub struct State {
     pub roster: Roster,
     pub goodbyes: OrdSet<WorkerId>,
     pub verdicts: Verdicts,
+    pub budgets: Budgets,
+    pub deliveries: OrdMap<Digest, Delivery>,
 }
 
 impl State {
@@ -51,6 +55,8 @@ impl State {
             roster: Roster::default(),
             goodbyes: OrdSet::new(),
             verdicts: Verdicts::default(),
+            budgets: Budgets::default(),
+            deliveries: OrdMap::new(),
         };
         for row in rows {
             damage::require_allowed(&row, state.identity.format)?;
@@ -107,6 +113,11 @@ impl State {
             .chain(self.goodbyes.iter().copied().map(Row::Goodbye))
             .chain(self.verdicts.rows().cloned().map(Row::Verdict))
             .chain(self.verdicts.late_proofs().cloned().map(Row::LateProof))
+            .chain(self.budgets.all().cloned().map(Row::Budget))
+            .chain(self.budgets.accounts().cloned().map(Row::Account))
+            .chain(self.budgets.allowances().cloned().map(Row::Allowance))
+            .chain(self.budgets.statements().copied().map(Row::Statement))
+            .chain(self.deliveries.values().copied().map(Row::Delivery))
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -125,6 +136,12 @@ impl State {
                 Change::Delete(Key::Entry(serial)) => self.roster.remove(*serial),
                 Change::Delete(Key::Goodbye(id)) => _ = self.goodbyes.remove(id),
                 Change::Delete(Key::Verdict(epoch)) => self.verdicts.remove(*epoch),
+                Change::Delete(Key::Budget(id)) => self.budgets.remove(*id),
+                Change::Delete(Key::Account(key)) => self.budgets.remove_account(*key),
+                Change::Delete(Key::Allowance(key, holder)) => {
+                    self.budgets.remove_allowance(*key, *holder)
+                }
+                Change::Delete(Key::Statement(serial)) => self.budgets.remove_statement(*serial),
                 // Its archive has taken its place.
                 Change::Delete(Key::Record(_)) => {}
                 Change::Delete(key) => unreachable!("deleting {key} was refused above"),
@@ -149,6 +166,11 @@ impl State {
                 self.verdicts.note_lapses([&**archive].into_iter());
             }
             Row::LateProof(late) => self.verdicts.put_late_proof(late.clone()),
+            Row::Budget(budget) => self.budgets.put(budget.clone()),
+            Row::Account(account) => self.budgets.put_account(account.clone()),
+            Row::Allowance(allowance) => self.budgets.put_allowance(allowance.clone()),
+            Row::Statement(last) => self.budgets.put_statement(*last),
+            Row::Delivery(delivery) => _ = self.deliveries.insert(delivery.recipient, *delivery),
         }
     }
 

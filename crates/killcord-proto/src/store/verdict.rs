@@ -23,6 +23,8 @@ pub enum VerdictKind {
     Drill,
     /// A change to an agent's token, whose name is the verdict's `id`.
     Token,
+    /// The setting of a budget, whose name is the verdict's `id`.
+    Budget,
     /// A kind from a newer controller.
     #[serde(other)]
     Record,
@@ -30,7 +32,7 @@ pub enum VerdictKind {
 
 impl fmt::Display for VerdictKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["stop", "pause", "drill", "token change", "record"][*self as usize])
+        f.pad(["stop", "pause", "drill", "token change", "budget", "record"][*self as usize])
     }
 }
 

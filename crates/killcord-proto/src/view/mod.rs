@@ -76,7 +76,7 @@ impl View {
                     self.lift(epoch);
                 }
             }
-            Notice::Drill { .. } => {}
+            Notice::Drill { .. } | Notice::Budget { .. } => {}
             Notice::Agent(agent) => self.replace_agent(agent),
         }
         self.advance(notice.epoch());

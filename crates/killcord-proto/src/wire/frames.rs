@@ -8,7 +8,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::budgets::{Counting, Given, Statement};
 use super::{Agent, Answer, EncodedReport, Join, Notice, Renewal, ToController, ToWorker, Update};
+use crate::base::budget::AccountId;
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage};
 use crate::base::ids::{Digest, Epoch, TokenId, WorkerId};
@@ -32,6 +34,7 @@ macro_rules! required {
 enum ToControllerType {
     Renew,
     Answer,
+    Statement,
     Goodbye,
 }
 
@@ -50,6 +53,7 @@ pub(super) struct ToControllerFields {
     trouble: Option<Arc<str>>,
     join: Option<Join>,
     answer: Option<Answer>,
+    statement: Option<Statement>,
     #[serde(default)]
     witnessed: bool,
     pub activity: Option<Box<RawValue>>,
@@ -74,6 +78,9 @@ impl TryFrom<ToControllerFields> for ToController {
                 answer: fields.answer,
             })),
             ToControllerType::Answer => Self::Answer { entry, answer: required!(fields.answer) },
+            ToControllerType::Statement => {
+                Self::Statement { entry, statement: required!(fields.statement) }
+            }
             ToControllerType::Goodbye => Self::Goodbye { entry, witnessed: fields.witnessed },
         })
     }
@@ -85,6 +92,8 @@ enum ToWorkerType {
     Lease,
     Push,
     Refused,
+    Allowances,
+    Recall,
     Farewell,
     Error,
     #[serde(other)]
@@ -101,6 +110,8 @@ pub(super) struct ToWorkerFields {
     #[serde(default)]
     mode: Mode,
     error: Option<Problem>,
+    given: Option<Vec<Given>>,
+    account: Option<AccountId>,
 }
 
 impl TryFrom<ToWorkerFields> for ToWorker {
@@ -124,6 +135,14 @@ impl TryFrom<ToWorkerFields> for ToWorker {
                 error: required!(fields.error),
                 lineage: fields.lineage,
             },
+            ToWorkerType::Allowances => Self::Allowances {
+                entry: required!(fields.entry),
+                number: required!(fields.number),
+                given: required!(fields.given),
+            },
+            ToWorkerType::Recall => {
+                Self::Recall { entry: required!(fields.entry), account: required!(fields.account) }
+            }
             ToWorkerType::Farewell => Self::Farewell { entry: required!(fields.entry) },
             ToWorkerType::Error => Self::Error { error: required!(fields.error) },
             ToWorkerType::Unknown => Self::Unknown,
@@ -139,6 +158,7 @@ enum NoticeType {
     Resume,
     Drill,
     Agent,
+    Budget,
 }
 
 #[derive(Deserialize)]
@@ -156,6 +176,7 @@ pub(super) struct NoticeFields {
     name: Option<Arc<str>>,
     scopes: Option<Vec<Scope>>,
     hashes: Option<Vec<Digest>>,
+    counting: Option<Counting>,
 }
 
 impl TryFrom<NoticeFields> for Notice {
@@ -174,6 +195,9 @@ impl TryFrom<NoticeFields> for Notice {
             })),
             NoticeType::Resume => Self::Resume { epoch, lifts: required!(fields.lifts) },
             NoticeType::Drill => Self::Drill { epoch },
+            NoticeType::Budget => {
+                Self::Budget { epoch, name: required!(fields.name), counting: fields.counting }
+            }
             NoticeType::Agent => Self::Agent(Arc::new(Agent {
                 epoch,
                 token: required!(fields.token),

@@ -1,6 +1,7 @@
 //! The messages on the workers' stream. `docs/wire.md` describes them for other languages.
 
 mod activity;
+pub mod budgets;
 mod frames;
 
 use std::sync::Arc;
@@ -9,8 +10,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::activity::EncodedReport;
 pub(crate) use self::activity::Report;
+use self::budgets::{Counting, Given, Statement};
 pub(crate) use self::frames::EncodedNotices;
 pub use self::frames::Encoder;
+use crate::base::budget::AccountId;
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage, Tip};
 use crate::base::ids::{Digest, Epoch, TokenId, WorkerId};
@@ -31,6 +34,10 @@ pub enum ToController {
     Answer {
         entry: WorkerId,
         answer: Answer,
+    },
+    Statement {
+        entry: WorkerId,
+        statement: Statement,
     },
     Goodbye {
         entry: WorkerId,
@@ -137,7 +144,15 @@ impl ToController {
             }
             Self::Renew(renewal) => renewal.answer.as_ref(),
             Self::Answer { answer, .. } => Some(answer),
-            Self::Goodbye { .. } => None,
+            Self::Statement { statement, .. }
+                if statement.lines.len() > limits::LINES_PER_STATEMENT =>
+            {
+                return Err(format!(
+                    "a statement has at most {} lines",
+                    limits::LINES_PER_STATEMENT
+                ));
+            }
+            Self::Statement { .. } | Self::Goodbye { .. } => None,
         };
         if answer.is_some_and(|answer| !answer.is_within_limits()) {
             return Err("the answer is past a limit on its lists or its note".into());
@@ -148,7 +163,9 @@ impl ToController {
     pub fn entry(&self) -> WorkerId {
         match self {
             Self::Renew(renewal) => renewal.entry,
-            Self::Answer { entry, .. } | Self::Goodbye { entry, .. } => *entry,
+            Self::Answer { entry, .. }
+            | Self::Statement { entry, .. }
+            | Self::Goodbye { entry, .. } => *entry,
         }
     }
 }
@@ -191,6 +208,17 @@ pub enum ToWorker {
         /// Sent with `ledger_retired`.
         #[serde(default, skip_serializing_if = "is_default")]
         lineage: Option<Box<Lineage>>,
+    },
+    /// The reply to a statement, line for line.
+    Allowances {
+        entry: WorkerId,
+        number: u64,
+        given: Vec<Given>,
+    },
+    /// Another worker is waiting for what this one holds.
+    Recall {
+        entry: WorkerId,
+        account: AccountId,
     },
     Farewell {
         entry: WorkerId,
@@ -238,6 +266,12 @@ pub enum Notice {
     },
     /// Sent only to gateways.
     Agent(Arc<Agent>),
+    /// Takes the place of what was known under that name. Sent only to guards that count budgets.
+    Budget {
+        epoch: Epoch,
+        name: Arc<str>,
+        counting: Option<Counting>,
+    },
 }
 
 /// An agent's token. It takes the place of what was known of the same `token`.
@@ -255,7 +289,9 @@ impl Notice {
     pub fn epoch(&self) -> Epoch {
         match self {
             Self::Restriction(restriction) => restriction.epoch,
-            Self::Resume { epoch, .. } | Self::Drill { epoch } => *epoch,
+            Self::Resume { epoch, .. } | Self::Drill { epoch } | Self::Budget { epoch, .. } => {
+                *epoch
+            }
             Self::Agent(agent) => agent.epoch,
         }
     }

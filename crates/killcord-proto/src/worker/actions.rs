@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::budgets::Credit;
 use crate::base::grant::Grant;
 use crate::base::ids::{Epoch, LedgerId};
 use crate::base::restriction::{Restriction, RestrictionKind};
@@ -32,6 +33,7 @@ struct Running {
     label: Cow<'static, str>,
     kind: ActionKind,
     covered_by: BTreeMap<Epoch, RestrictionKind>,
+    credit: Credit,
 }
 
 impl Running {
@@ -59,9 +61,9 @@ pub(super) struct Actions {
 }
 
 impl Actions {
-    pub fn begin(&mut self, grant: Grant, label: Cow<'static, str>) -> ActionId {
+    pub fn begin(&mut self, grant: Grant, label: Cow<'static, str>, credit: Credit) -> ActionId {
         let (kind, covered_by) = (ActionKind::Cooperating, BTreeMap::new());
-        ActionId(self.running.insert(Running { grant, label, kind, covered_by }))
+        ActionId(self.running.insert(Running { grant, label, kind, covered_by, credit }))
     }
 
     /// Returns whether an answer may now claim more. It may not while another action stands in the
@@ -77,6 +79,14 @@ impl Actions {
 
     pub fn grant(&self, id: ActionId) -> &Grant {
         &self.running[id.0].grant
+    }
+
+    pub fn credit(&self, id: ActionId) -> Option<(&Grant, Credit)> {
+        self.running.get(id.0).map(|action| (&action.grant, action.credit))
+    }
+
+    pub fn use_credit(&mut self, id: ActionId) {
+        self.running[id.0].credit = Credit::default();
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant> {

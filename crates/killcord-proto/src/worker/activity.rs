@@ -118,10 +118,12 @@ impl Worker {
         (activity.has_news, activity.has_counted) = (true, true);
     }
 
-    /// Asks for a renewal, if one would carry a report. Returns a number for [`Worker::has_been_served`].
+    /// For a process that is about to end with no goodbye. It gives back its allowances, and asks for a
+    /// renewal if one would carry a report. Returns a number for [`Worker::has_been_served`].
     pub fn report_now(&mut self, now: BootTime) -> Option<u64> {
-        let can_report = self.is_connected() && self.has_lease(now);
-        (self.activity.has_news && can_report).then(|| self.renew_now())
+        self.budgets.give_back(now);
+        let has_news = self.activity.has_news || !self.budgets.is_quiet();
+        (has_news && self.is_connected() && self.has_lease(now)).then(|| self.renew_now())
     }
 
     /// What is to ride on a message that this worker is about to send.
@@ -131,7 +133,7 @@ impl Worker {
             // No controller keeps the report of an entry that it does not have yet.
             ToController::Renew(renewal) => renewal.join.is_none() && activity.has_news,
             ToController::Goodbye { witnessed, .. } => !witnessed && activity.has_counted,
-            ToController::Answer { .. } => false,
+            ToController::Answer { .. } | ToController::Statement { .. } => false,
         };
         if !is_due {
             return None;

@@ -5,10 +5,12 @@
 //!
 //! Every guard needs `lease`, `membership`, `ledger_copy` and `actions`, which each own their state.
 //! This file and `replies` hold the conversation with a controller, and `grants` and `work` are what
-//! the host calls. Only some roles use `external_work`, `nested`, `gateway`, `modes` and `observer`.
+//! the host calls. Only some roles use `budgets`, `external_work`, `nested`, `gateway`, `modes` and
+//! `observer`.
 
 mod actions;
 mod activity;
+mod budgets;
 mod external_work;
 mod gateway;
 mod grants;
@@ -31,6 +33,8 @@ pub use self::actions::ActionId;
 pub(crate) use self::actions::ActionKind;
 use self::actions::Actions;
 use self::activity::Activity;
+use self::budgets::Budgets;
+pub use self::budgets::{Call, Reservation};
 use self::external_work::ExternalWork;
 use self::lease::Lease;
 use self::ledger_copy::LedgerCopy;
@@ -83,6 +87,9 @@ pub struct Worker {
     ledger: LedgerCopy,
     actions: Actions,
     activity: Activity,
+    budgets: Budgets,
+    /// A goodbye waits for the last statement, but only until the second try.
+    goodbye_tries: u8,
     used_scopes: UsedScopes,
     external_work: ExternalWork,
     nested: NestedGuards,
@@ -115,6 +122,8 @@ impl Worker {
             ledger: LedgerCopy::new(),
             actions: Actions::default(),
             activity: Activity::new(),
+            budgets: Budgets::default(),
+            goodbye_tries: 0,
             used_scopes: UsedScopes::default(),
             external_work: ExternalWork::new(has_external_work),
             nested: NestedGuards::default(),
@@ -208,6 +217,7 @@ impl Worker {
             self.membership.advance_to(Phase::Leaving);
             self.lease.give_up();
             self.ledger.next_generation();
+            self.budgets.give_back(BootTime::AT_ONCE);
             self.say_goodbye_if_idle();
         }
     }
@@ -257,11 +267,23 @@ impl Worker {
 
     /// Whether [`Worker::poll`] may have something before the time that `wake_at` last gave.
     pub fn has_news(&self) -> bool {
-        self.answer_due || !self.outputs.is_empty() || self.link.wake_at() == BootTime::AT_ONCE
+        self.answer_due
+            || !self.outputs.is_empty()
+            || self.link.wake_at() == BootTime::AT_ONCE
+            || (self.budgets.has_news() && self.link.is_up())
+    }
+
+    /// Whether the store has all that this worker has to say of budgets.
+    pub fn has_reported_spending(&self) -> bool {
+        self.budgets.is_quiet()
     }
 
     pub fn wake_at(&self) -> BootTime {
-        if self.has_left() { BootTime::NEVER } else { self.link.wake_at() }
+        if self.has_left() {
+            BootTime::NEVER
+        } else {
+            self.link.wake_at().min(self.budgets.wake_at())
+        }
     }
 
     pub fn poll(&mut self, now: BootTime) -> Option<Output> {
@@ -284,6 +306,15 @@ impl Worker {
             Some(Due::Ask) => self.ask(now),
             None => {}
         }
+        self.budgets.keep_time(self.spec.lease(), now);
+        if self.link.is_up()
+            && let Some(statement) = self.budgets.next_statement(now)
+        {
+            self.send(ToController::Statement { entry: self.entry(), statement });
+        }
+        if self.is_done() && self.has_budgets() {
+            self.send_goodbyes();
+        }
         self.outputs.pop_front()
     }
 
@@ -293,6 +324,10 @@ impl Worker {
 
     fn ask(&mut self, now: BootTime) {
         self.link.asked(now, self.has_lease(now));
+        if let Some(statement) = self.budgets.open_statement() {
+            self.send(ToController::Statement { entry: self.entry(), statement });
+        }
+        self.goodbye_tries = self.goodbye_tries.saturating_add(self.is_done().into());
         self.goodbyes_in_flight.clear();
         self.send_goodbyes();
         if self.is_done() {
@@ -321,7 +356,8 @@ impl Worker {
         }
         let exited = self.nested.exited().iter().copied();
         let mut owed: Vec<_> = exited.take(limits::QUEUED_PER_CONNECTION / 2).collect();
-        if owed.is_empty() && self.membership.phase() == Phase::SayingGoodbye {
+        let may_go = self.budgets.is_quiet() || self.goodbye_tries > 1;
+        if owed.is_empty() && self.membership.phase() == Phase::SayingGoodbye && may_go {
             owed.push(self.entry());
         }
         for entry in owed {

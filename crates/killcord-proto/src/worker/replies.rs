@@ -19,7 +19,11 @@ impl Worker {
                     self.on_lease(asked, &update, lineage.as_deref(), mode, now);
                 }
             }
-            ToWorker::Push { entry, update } if entry == own => self.on_push(&update),
+            ToWorker::Push { entry, update } if entry == own => self.on_push(&update, now),
+            ToWorker::Allowances { entry, number, given } if entry == own => {
+                self.budgets.on_reply(number, &given, self.spec.lease(), now);
+            }
+            ToWorker::Recall { entry, account } if entry == own => self.budgets.on_recall(&account),
             ToWorker::Refused { entry, number, error, lineage } if entry == own => {
                 if let Some(asked) = self.take_reply(number) {
                     self.on_refusal(asked, error, lineage.as_deref(), now);
@@ -66,7 +70,7 @@ impl Worker {
             self.is_mode_confirmed = mode == self.spec.mode;
         }
 
-        let is_complete = self.apply(update);
+        let is_complete = self.apply(update, now);
         if !is_complete {
             let (have, all) = (self.ledger.epoch(), update.head.epoch);
             self.unavailable_reason = Some(Code::Unavailable.because(format!(
@@ -87,11 +91,11 @@ impl Worker {
     }
 
     /// A push never extends a lease. One that leaves a gap, or stops short, is made good by renewing.
-    fn on_push(&mut self, update: &Update) {
+    fn on_push(&mut self, update: &Update, now: BootTime) {
         if self.ledger.view().is_none() {
             return;
         }
-        let is_complete = self.apply(update);
+        let is_complete = self.apply(update, now);
         // A long view comes in many pushes, and one renewal is enough to wait for their end.
         let is_streaming = update.after <= self.ledger.epoch() && self.lease.awaits_last_reply();
         if !is_complete && !is_streaming {
@@ -114,7 +118,7 @@ impl Worker {
             _ => false,
         };
         if has_successor || problem.code == Code::UnknownEntry {
-            return self.rejoin();
+            return self.rejoin(now);
         }
         if asked.number < self.lease.last_served() {
             return;
@@ -133,7 +137,8 @@ impl Worker {
     }
 
     /// The roster no longer has this worker, so no stop would wait for its lease.
-    fn rejoin(&mut self) {
+    fn rejoin(&mut self, now: BootTime) {
+        self.budgets.on_new_entry(now);
         self.is_mode_confirmed = false;
         self.lease.give_up();
         self.lease.forget_renewals();
@@ -147,13 +152,14 @@ impl Worker {
         if has_moved {
             self.lease.give_up();
             self.used_scopes.forget_matches();
+            self.budgets.on_new_ledger();
             self.actions.uncover(|_, _| true);
         }
         has_moved
     }
 
     /// Returns whether the view is now complete through the update's head.
-    fn apply(&mut self, update: &Update) -> bool {
+    fn apply(&mut self, update: &Update, now: BootTime) -> bool {
         let (mut restrictions, mut lifted) = (Vec::new(), Vec::new());
         let is_complete = self.ledger.apply(update, |notice, view| match notice {
             Notice::Restriction(restriction) => {
@@ -163,6 +169,13 @@ impl Worker {
             }
             Notice::Resume { lifts, .. } => lifted.extend(lifts),
             Notice::Drill { .. } => self.answer_due = true,
+            Notice::Budget { name, counting, .. } => {
+                // A tree is one action, however much it does.
+                if self.spec.tree_secret_hash.is_none() {
+                    self.budgets.on_notice(name, counting.as_ref(), now);
+                }
+                self.answer_due = true;
+            }
             Notice::Agent(_) => {
                 self.actions.cover_revoked(view);
                 self.answer_due = true;

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use super::Worker;
 use super::actions::{ActionId, ActionKind};
+use super::budgets::{Call, Reservation};
 use crate::base::grant::Grant;
 use crate::base::ids::Epoch;
 use crate::base::refusal::Refusal;
@@ -47,6 +48,19 @@ impl Worker {
         label: Cow<'static, str>,
         now: BootTime,
     ) -> Result<ActionId, Refusal> {
+        self.begin_call(grant, passed_at, label, Call::default(), now).map(|(action, _)| action)
+    }
+
+    /// [`Worker::begin`], for an action of which budgets need to know more.
+    #[inline]
+    pub fn begin_call(
+        &mut self,
+        grant: &Grant,
+        passed_at: u64,
+        label: Cow<'static, str>,
+        call: Call,
+        now: BootTime,
+    ) -> Result<(ActionId, Reservation), Refusal> {
         if passed_at != self.generation()
             && let Err(refusal) = self.check_view(grant)
         {
@@ -54,9 +68,11 @@ impl Worker {
             return Err(refusal);
         }
         self.check_time(now)?;
+        let (credit, reservation) =
+            if self.has_budgets() { self.spend(grant, call, now)? } else { Default::default() };
         self.observe_action(grant, now);
         self.activity.begun(grant, &self.spec, now);
-        Ok(self.actions.begin(grant.clone(), label))
+        Ok((self.actions.begin(grant.clone(), label, credit), reservation))
     }
 
     pub fn end(&mut self, action: ActionId) {

@@ -39,6 +39,7 @@ impl Oracle {
         let commit = Commit { write, store, processes, now };
         self.moment += 1;
         require_same_format(write, store)?;
+        self.judge_budgets(write, store, now)?;
         let mut forgets = None;
         for record in write.records() {
             require_authorised(record, store)?;
@@ -73,6 +74,7 @@ impl Oracle {
         self.history = History::Lost;
         self.placed.clear();
         self.ended_secrets.clear();
+        self.budgets.clear();
         self.protected.clear();
     }
 

@@ -33,6 +33,7 @@ impl Oracle {
                 (renewal.head.map(|head| head.tip()), renewal.have)
             }
             ToController::Answer { answer, .. } => (Some(answer.tip), answer.applied),
+            ToController::Statement { .. } => return,
             ToController::Goodbye { witnessed, .. } => {
                 return self.conduct[index].said_goodbye |= !witnessed;
             }

@@ -3,6 +3,7 @@
 //! It reads the product's messages and rows, and uses none of its logic: no view, no grant's
 //! epochs, and its own idea of what covers what.
 
+mod budgets;
 mod commits;
 mod messages;
 mod work;
@@ -167,6 +168,7 @@ pub struct Oracle {
     given_up: BTreeSet<WorkerId>,
     /// The entries made since history was last whole, which are the ones that the rules protect.
     protected: BTreeSet<WorkerId>,
+    budgets: BTreeMap<Epoch, budgets::Watched>,
 }
 
 impl Oracle {
@@ -183,6 +185,7 @@ impl Oracle {
             ever_stored: BTreeSet::new(),
             given_up: BTreeSet::new(),
             protected: BTreeSet::new(),
+            budgets: BTreeMap::new(),
         }
     }
 

@@ -85,6 +85,9 @@ impl Storm<'_> {
         self.world.start_process(start)?;
         self.dispatch([Party::Process(index)]);
         self.after(Duration::ZERO, Step::Work(index));
+        if self.has_budgets {
+            self.after(Duration::ZERO, Step::Spend(index));
+        }
         Ok(())
     }
 

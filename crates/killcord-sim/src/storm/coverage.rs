@@ -1,5 +1,6 @@
 //! What a seed has reached. A batch that never reaches something has not tested it.
 
+use killcord_proto::store::budgets::Warning;
 use killcord_proto::store::proof::ProvedBy;
 use killcord_proto::store::record::Event as Recorded;
 use killcord_proto::store::roster::{Entry, Presence};
@@ -36,6 +37,17 @@ pub const MUST_REACH: &[&str] = &[
     "message: a supervisor answers for its frozen guards",
     "operator: an alert fires",
     "operator: forgets a worker that is alive",
+    "record: budget set",
+    "record: budget reset",
+    "record: budget removed",
+    "record: budget nearly spent",
+    "record: budget spent",
+    "record: budget tied up",
+    "record: trip",
+    "row: allowance asked back",
+    "row: allowance lost",
+    "row: budget held",
+    "row: a window that a wrong clock opened is timed",
     "record: drill",
     "record: forget, by time",
     "record: forget, on an operator's word",
@@ -95,12 +107,30 @@ fn name(event: &Recorded) -> &'static str {
         Recorded::Forget { automatic: false, .. } => "record: forget, on an operator's word",
         Recorded::Recover { .. } => "record: recover",
         Recorded::Upgrade { .. } => "record: upgrade",
+        Recorded::BudgetSet { .. } => "record: budget set",
+        Recorded::BudgetReset { .. } => "record: budget reset",
+        Recorded::BudgetRemoved { .. } => "record: budget removed",
+        Recorded::BudgetWarning { warning, .. } => match warning {
+            Warning::NearlySpent => "record: budget nearly spent",
+            Warning::Spent => "record: budget spent",
+            Warning::TiedUp => "record: budget tied up",
+            Warning::LostHistory => "row: budget held",
+        },
     }
 }
 
 fn row_name(row: &Row) -> Option<&'static str> {
     Some(match row {
         Row::Halt(_) => "record: halt",
+        Row::Record(record)
+            if record.restriction().is_some() && record.author.budgets_name().is_some() =>
+        {
+            "record: trip"
+        }
+        Row::Allowance(it) if it.lost => "row: allowance lost",
+        Row::Allowance(it) if it.asked_back => "row: allowance asked back",
+        Row::Budget(it) if it.held => "row: budget held",
+        Row::Budget(it) if it.eighths > 0 => "row: a window that a wrong clock opened is timed",
         Row::Archive(archive) if archive.lapsed.is_empty() => "row: archive",
         Row::Archive(_) => "row: archive, with a worker lapsed",
         Row::LateProof(late) => match late.by {

@@ -2,6 +2,7 @@
 //! everything must come right.
 
 mod activity;
+mod budgets;
 mod coverage;
 mod faults;
 mod liveness;
@@ -56,6 +57,7 @@ enum Step {
     Deliver(Event),
     Wake(Party),
     Work(usize),
+    Spend(usize),
     Operate,
     Fault,
     Restart(usize),
@@ -72,6 +74,7 @@ struct Storm<'a> {
     steps: BTreeMap<(Duration, u64), Step>,
     /// Whether some workers observe or fail open.
     has_modes: bool,
+    has_budgets: bool,
     scheduled: u64,
     wakes: BTreeMap<Party, Duration>,
     faults: Faults,
@@ -105,6 +108,7 @@ pub fn run(seed: u64, history: Option<&mut Vec<String>>) -> Result<BTreeSet<&'st
     let rows = LEDGERS[[0, 0, 0, 1, 1, 1, 1, 2][random.usize(..8)]].clone();
     let mut storm = Storm {
         has_modes: rows.format() >= Format::MODES && random.bool(),
+        has_budgets: random.usize(..3) == 0,
         world: World::new(config, rows),
         faults: Faults::new(&mut random, weather),
         faults_end: lease * random.u32(4..10),
@@ -151,6 +155,9 @@ impl Storm<'_> {
             self.start_new_process()?;
         }
         self.create_tokens();
+        if self.has_budgets {
+            self.set_a_budget();
+        }
         self.dispatch((0..controllers).map(Party::Controller));
         self.after(Duration::ZERO, Step::Operate);
         self.after(Duration::ZERO, Step::Fault);
@@ -163,6 +170,7 @@ impl Storm<'_> {
         // waited out on the slowest clock.
         self.run_until(self.faults_end + self.lease * 9)?;
         self.require_settled(VerdictState::Fenced)?;
+        self.require_allowances_settled()?;
         for _ in 0..2 {
             self.tidy_up();
             self.run_until(self.world.now + self.lease)?;
@@ -182,7 +190,7 @@ impl Storm<'_> {
             let party = match &step {
                 Step::Deliver(event) => event.route().1,
                 Step::Wake(party) => *party,
-                Step::Work(index) => Party::Process(*index),
+                Step::Work(index) | Step::Spend(index) => Party::Process(*index),
                 Step::Restart(index) => Party::Controller(*index),
                 Step::Operate | Step::Fault | Step::LoseHistory | Step::Recover => Party::Operator,
             };
@@ -202,6 +210,7 @@ impl Storm<'_> {
                 }
                 Step::Wake(_) => continue,
                 Step::Work(index) => self.work(index)?,
+                Step::Spend(index) => self.spend(index)?,
                 Step::Operate => self.operate()?,
                 Step::Fault => self.fault()?,
                 Step::LoseHistory => self.lose_history()?,

@@ -43,6 +43,9 @@ impl Storm<'_> {
             self.world.sent.extend(everyone.map(|controller| Event::Ask(controller, Epoch(0))));
             return Ok(());
         }
+        if self.has_budgets && self.random.usize(..6) == 0 {
+            self.change_a_budget();
+        }
         let any = self.random.choice(self.world.oracle.placed.keys().copied());
         let in_force = self.random.choice(self.in_force());
         match (self.random.usize(..30), any, in_force) {
@@ -115,12 +118,12 @@ impl Storm<'_> {
         self.repeatable(Command::Restrict { kind, target: scope.into(), id, skip_grace: false });
     }
 
-    fn repeatable(&mut self, command: Command) {
+    pub(super) fn repeatable(&mut self, command: Command) {
         self.commands.push(command.clone());
         self.send_command(*ADMIN, command);
     }
 
-    fn send_command(&mut self, secret: Digest, command: Command) {
+    pub(super) fn send_command(&mut self, secret: Digest, command: Command) {
         let controller = self.random.usize(..self.world.controllers.len());
         self.world.sent.push(Event::Command(controller, secret, command));
     }
@@ -230,6 +233,7 @@ impl Storm<'_> {
         if !epochs.is_empty() {
             self.send_command(*ADMIN, Command::Resume { epochs });
         }
+        self.remove_budgets();
         for process in self.world.processes.iter_mut().filter(|process| !process.alive) {
             process.actions.clear();
         }

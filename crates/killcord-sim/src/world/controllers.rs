@@ -34,7 +34,7 @@ enum Pending {
 pub struct Node {
     pub machine: Option<Controller>,
     pub clock: Clock,
-    wall_ahead: Duration,
+    pub wall_ahead: Duration,
     pub(super) starts: u32,
     /// It is at the store's end of the network, and what it follows reaches the machine later.
     pub(super) replica: Replica,

@@ -1,10 +1,13 @@
 //! The work that a process starts and ends, by the calls that the shipped guard makes.
 
+use killcord_proto::base::amount::Amount;
+use killcord_proto::base::budget::{ACTIONS, Spend};
 use killcord_proto::base::grant::Grant;
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::refusal::{GrantError, Refusal};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::ticket;
+use killcord_proto::worker::Call;
 
 use super::World;
 use crate::oracle::{Judged, Origin, scope_of_name, scope_of_secret};
@@ -80,10 +83,34 @@ impl World {
         index: usize,
         grant: usize,
     ) -> Result<Result<(), Refusal>, String> {
+        self.begin_spending(index, grant, 1)
+    }
+
+    /// The same, for one that a budget counts as several.
+    pub fn begin_spending(
+        &mut self,
+        index: usize,
+        grant: usize,
+        actions: u64,
+    ) -> Result<Result<(), Refusal>, String> {
+        let amount = Amount::whole(actions);
+        let spend = [Spend::exact(ACTIONS.into(), amount)];
+        let call = Call { spend: if actions == 1 { &[] } else { &spend }, ..Call::default() };
         let process = &mut self.processes[index];
-        let (held, now) = (&mut process.grants[grant], process.clock.read(self.now));
-        match process.machine.begin(&held.grant, held.passed_at, "action".into(), now) {
-            Ok(id) => {
+        let (held, now) = (&process.grants[grant], process.clock.read(self.now));
+        let begun =
+            process.machine.begin_call(&held.grant, held.passed_at, "action".into(), call, now);
+        self.oracle.asked_to_spend(
+            index,
+            process,
+            &process.grants[grant].origin,
+            amount,
+            begun.is_ok(),
+            self.now,
+        )?;
+        let held = &mut process.grants[grant];
+        match begun {
+            Ok((id, _)) => {
                 held.passed_at = process.machine.generation();
                 process.actions.push(Action { id, held: held.clone(), place: Place::Here });
                 self.oracle.acted(index, process, &process.grants[grant].origin, self.now)?;

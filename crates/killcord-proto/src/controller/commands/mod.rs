@@ -1,5 +1,6 @@
 //! What operators ask for, and what each request adds to the ledger.
 
+mod budgets;
 mod history;
 mod restrictions;
 mod tokens;
@@ -10,6 +11,7 @@ use std::time::Duration;
 pub use self::restrictions::Target;
 use super::draft::Draft;
 use crate::api::Resumed;
+use crate::base::budget::Budget;
 use crate::base::format::Format;
 use crate::base::ids::{Digest, Epoch, LedgerId, Serial};
 use crate::base::problem::{Code, Problem};
@@ -30,6 +32,9 @@ pub enum Command {
     Forget { serials: Vec<Serial> },
     Recover { retire: LedgerId, successor: LedgerId, force: bool, never_fail_open: bool },
     Upgrade { to: Format },
+    SetBudget { budget: Arc<Budget> },
+    ResetBudget { name: Arc<str>, only: Option<Scope> },
+    RemoveBudget { name: Arc<str> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -45,6 +50,9 @@ impl Command {
     pub(super) fn format(&self) -> Format {
         match self {
             Self::Restrict { target: Target::Worker(_), .. } => Format::MODES,
+            Self::SetBudget { .. } | Self::ResetBudget { .. } | Self::RemoveBudget { .. } => {
+                Format::BUDGETS
+            }
             Self::CreateToken { token, .. } if !token.allow.is_empty() => Format::MODES,
             Self::Restrict { .. }
             | Self::Resume { .. }
@@ -137,6 +145,11 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
         Command::Recover { retire, successor, force, never_fail_open } => {
             history::recover(draft, caller, *retire, *successor, *force, *never_fail_open, author)
         }
+        Command::SetBudget { budget } => budgets::set(draft, caller, budget, author),
+        Command::ResetBudget { name, only } => {
+            budgets::reset(draft, caller, name, only.as_ref(), author)
+        }
+        Command::RemoveBudget { name } => budgets::remove(draft, caller, name, author),
         Command::Upgrade { to } => history::upgrade(draft, caller, *to, author),
     }?;
     draft.sealed = !shares_a_write && matches!(decision, Decision::Drafted(_));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Decision, Outcome, require_count};
 use crate::api::Resumed;
+use crate::base::budget::AccountId;
 use crate::base::ids::Epoch;
 use crate::base::limits;
 use crate::base::named::Named;
@@ -17,7 +18,8 @@ use crate::controller::lanes;
 use crate::store::access::Caller;
 use crate::store::firing::Firing;
 use crate::store::ledger::no_restriction_at;
-use crate::store::record::{Author, Event};
+use crate::store::record::{Author, Event, Record};
+use crate::store::state::State;
 
 /// What a stop or a pause is placed on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -128,7 +130,7 @@ pub(super) fn resume(
         }
     }
     if lifts.is_empty() {
-        return Ok(Decision::AlreadySo(Outcome::Resumed(Resumed { epoch: None, lifted: vec![] })));
+        return Ok(Decision::AlreadySo(Outcome::Resumed(Resumed::default())));
     }
     if lifts.iter().any(|restriction| draft.lifted.contains(&restriction.epoch)) {
         return Ok(Decision::NextWrite);
@@ -139,6 +141,22 @@ pub(super) fn resume(
     let lifted: Vec<_> = lifts.iter().map(|restriction| restriction.epoch).collect();
     draft.lifted.extend(&lifted);
     draft.further_cost = lanes::cost_of_resume(&lifts, &state.roster);
+    let records = lifted.iter().filter_map(|epoch| cursor.get(*epoch));
+    let warnings = records
+        .filter_map(|it| grants_nothing_more(state, &it.record))
+        .take(limits::NAMES_PER_LISTED_VERDICT)
+        .collect();
     let epoch = Some(draft.record(Event::Resume { lifts: lifted.clone() }, author));
-    Ok(Decision::Drafted(Outcome::Resumed(Resumed { epoch, lifted })))
+    Ok(Decision::Drafted(Outcome::Resumed(Resumed { epoch, lifted, warnings })))
+}
+
+/// What must be said on lifting a budget's trip.
+fn grants_nothing_more(state: &State, record: &Record) -> Option<String> {
+    let stored = state.budgets.named(record.author.budgets_name()?)?;
+    let (name, scope) = (&stored.budget.name, record.restriction()?.1.scope);
+    let child =
+        stored.budget.each.as_ref().and_then(|each| each.child_toward(&scope)).map(Scope::known);
+    let account = state.budgets.account(stored, &AccountId { budget: stored.id, child });
+    (account.trip == Some(record.epoch)).then(|| format!(
+ "resuming grants nothing more: what would spend the budget {name} for {scope} waits until {}. `killcord budget reset {name} {scope}` gives it the whole limit again", stored.window_end()))
 }

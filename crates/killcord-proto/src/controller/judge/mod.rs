@@ -252,7 +252,7 @@ fn waits_for_lost(state: &State) -> bool {
 /// A guard's word counts only up to the first restriction that it owes an answer and could not obey.
 fn last_understood(state: &State, serial: Serial, understands: Understands) -> Epoch {
     let all = Epoch(u64::MAX);
-    if understands == Understands::ALL {
+    if understands.every_restriction() {
         return all;
     }
     // The only archived verdicts that can still rise are those of stops.

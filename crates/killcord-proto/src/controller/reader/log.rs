@@ -36,6 +36,11 @@ impl Reader<'_> {
                 Event::Stop { scope, .. } | Event::Pause { scope, .. } | Event::Drill { scope } => {
                     is_kept(record.epoch, scope)
                 }
+                Event::BudgetSet { budget, .. } => budget.reach().any(wanted),
+                Event::BudgetReset { scope, only, .. } => wanted(only.as_ref().unwrap_or(scope)),
+                Event::BudgetRemoved { scope, .. } | Event::BudgetWarning { scope, .. } => {
+                    wanted(scope)
+                }
                 Event::Resume { lifts } => {
                     lifts.iter().zip(&filed.lifted).any(|(epoch, scope)| is_kept(*epoch, scope))
                 }

@@ -1,5 +1,6 @@
 //! What the API shows. All of it comes from committed writes, cut down to what the caller may see.
 
+mod budgets;
 mod census;
 mod fleet;
 mod grants;

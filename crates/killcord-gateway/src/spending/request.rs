@@ -1,0 +1,112 @@
+//! What a request says of its model, and of the most that it can cost.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header;
+use http::request::Parts;
+use killcord_proto::base::budget::Spend;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use super::usage::Usage;
+use super::{Prices, in_both_units};
+use crate::route::Route;
+
+/// Reserved for the reply to a request that sets no limit of its own.
+const DEFAULT_OUTPUT: u64 = 4096;
+const BYTES_PER_TOKEN: usize = 3;
+/// A longer run with no space is an image or a file, whose tokens do not follow from its size.
+const LONGEST_WORD: usize = 4096;
+/// Keeps a long body from being parsed into a tree.
+const LONGEST_OPTION: usize = 64 << 10;
+
+type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
+pub(crate) struct ModelCall {
+    pub(super) model: Option<String>,
+    pub(super) most: Usage,
+    /// The gateway has asked for a stream's usage, and the caller has not.
+    pub(super) has_added_usage: bool,
+    origin: String,
+    prices: Arc<Prices>,
+}
+
+fn option(fields: &Fields, name: &str) -> Value {
+    let text = fields.get(name).map(|raw| raw.get()).filter(|text| text.len() <= LONGEST_OPTION);
+    text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
+
+impl ModelCall {
+    /// Returns the body to send. One that is not JSON is sent as it is.
+    pub fn read(
+        head: &mut Parts,
+        body: Bytes,
+        route: &Route,
+        prices: &Arc<Prices>,
+    ) -> (Self, Bytes) {
+        let (fields, path) =
+            (serde_json::from_slice::<Fields>(&body).unwrap_or_default(), head.uri.path());
+        // Gemini has it in the path.
+        let in_path = || Some(path.rsplit_once("/models/")?.1.split_once(':')?.0.to_owned());
+        let model = option(&fields, "model").as_str().map(String::from).or_else(in_path);
+        let gemini = option(&fields, "generationConfig");
+        let limits = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
+            .map(|name| option(&fields, name));
+        let limit =
+            limits.iter().chain([&gemini["maxOutputTokens"]]).filter_map(Value::as_u64).max();
+        let choices =
+            option(&fields, "n").as_u64().or(gemini["candidateCount"].as_u64()).unwrap_or(1);
+        let has_output = model.is_some()
+            && !path
+                .to_ascii_lowercase()
+                .rsplit(['/', ':'])
+                .take(1)
+                .any(|call| call.contains("embed"));
+        let output = if has_output {
+            limit.unwrap_or(DEFAULT_OUTPUT).saturating_mul(choices.max(1))
+        } else {
+            0
+        };
+        let text: usize = body
+            .split(|byte| b" \"".contains(byte))
+            .map(|word| word.len().min(LONGEST_WORD) + 1)
+            .sum();
+        let most =
+            Usage { input: text.div_ceil(BYTES_PER_TOKEN) as u64, output, ..Usage::default() };
+
+        let with_usage = path.ends_with("/completions").then(|| asking_for_usage(fields)).flatten();
+        let has_added_usage = with_usage.is_some();
+        let body = with_usage.map_or(body.clone(), Bytes::from);
+        head.headers.insert(header::CONTENT_LENGTH, body.len().into());
+        (
+            Self { model, most, has_added_usage, origin: route.origin(), prices: prices.clone() },
+            body,
+        )
+    }
+
+    pub fn estimates(&self) -> [Spend; 2] {
+        in_both_units(self.most.tokens(), self.cost(None, &self.most), Spend::estimate)
+    }
+
+    /// The reply's own word for its model comes first, since a request's may be an alias.
+    pub(super) fn cost(&self, replied_as: Option<&str>, usage: &Usage) -> f64 {
+        self.prices.cost(&self.origin, replied_as.into_iter().chain(self.model.as_deref()), usage)
+    }
+}
+
+/// OpenAI's chat streams report their usage only if they are asked to.
+fn asking_for_usage(fields: Fields) -> Option<Vec<u8>> {
+    let mut options: Map<_, _> =
+        option(&fields, "stream_options").as_object().cloned().unwrap_or_default();
+    if option(&fields, "stream") != true
+        || options.insert("include_usage".into(), true.into()) == Some(true.into())
+    {
+        return None;
+    }
+    let options = serde_json::value::to_raw_value(&options).ok()?;
+    let mut fields: Fields = fields;
+    fields.insert("stream_options".into(), &options);
+    serde_json::to_vec(&fields).ok()
+}

@@ -1,0 +1,146 @@
+//! The tokens that OpenAI, Anthropic and Gemini report, in a reply or along a stream.
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+/// Each token is in one of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Usage {
+    pub input: u64,
+    pub cache_read: u64,
+    pub cache_write: u64,
+    pub cache_write_1h: u64,
+    pub output: u64,
+}
+
+impl Usage {
+    pub fn all_input(&self) -> u64 {
+        [self.cache_read, self.cache_write, self.cache_write_1h]
+            .into_iter()
+            .fold(self.input, u64::saturating_add)
+    }
+
+    pub fn tokens(&self) -> u64 {
+        self.all_input().saturating_add(self.output)
+    }
+
+    /// No two of the services use one name for different things, so one reading serves them all.
+    fn of(reported: &Value) -> Self {
+        let sum = |paths: &[&str]| {
+            paths
+                .iter()
+                .filter_map(|path| reported.pointer(path)?.as_u64())
+                .fold(0, u64::saturating_add)
+        };
+        let either = |paths: [&str; 2]| sum(&paths[..1]).max(sum(&paths[1..]));
+        // OpenAI and Gemini count cached tokens inside the input, and Anthropic beside it.
+        let read_inside =
+            either(["/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens"])
+                .max(sum(&["/cachedContentTokenCount"]));
+        let written_inside = either([
+            "/prompt_tokens_details/cache_write_tokens",
+            "/input_tokens_details/cache_write_tokens",
+        ]);
+        let input = either(["/prompt_tokens", "/input_tokens"])
+            .max(sum(&["/promptTokenCount", "/toolUsePromptTokenCount"]));
+        let cache_write_1h = sum(&["/cache_creation/ephemeral_1h_input_tokens"]);
+        Self {
+            input: input.saturating_sub(read_inside).saturating_sub(written_inside),
+            cache_read: read_inside.max(sum(&["/cache_read_input_tokens"])),
+            cache_write: written_inside
+                .max(sum(&["/cache_creation_input_tokens"]).saturating_sub(cache_write_1h)),
+            cache_write_1h,
+            output: either(["/completion_tokens", "/output_tokens"])
+                .max(sum(&["/candidatesTokenCount", "/thoughtsTokenCount"])),
+        }
+    }
+}
+
+/// A whole reply, or one event.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Piece<'a> {
+    #[serde(borrow, alias = "modelVersion")]
+    model: Option<&'a str>,
+    #[serde(alias = "usageMetadata")]
+    usage: Option<Map<String, Value>>,
+    r#type: Option<&'a str>,
+    /// Anthropic's first event and OpenAI's Responses wrap a reply in one of these.
+    message: Option<&'a RawValue>,
+    response: Option<&'a RawValue>,
+    delta: Option<&'a RawValue>,
+    choices: Option<Vec<Choice<'a>>>,
+    candidates: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Choice<'a> {
+    #[serde(borrow, alias = "text")]
+    delta: Option<&'a RawValue>,
+}
+
+/// What a reply has said so far.
+#[derive(Default)]
+pub(super) struct Reading {
+    reported: Map<String, Value>,
+    pub usage: Option<Usage>,
+    /// A caller may hang up after the last event, and before the stream's end.
+    pub is_final: bool,
+    pub model: Option<String>,
+    /// An estimate of the output that has passed.
+    pub seen: u64,
+}
+
+impl Reading {
+    /// Returns whether it was an event of OpenAI's that holds nothing but usage.
+    pub fn take(&mut self, json: &[u8]) -> bool {
+        const WRAPPING_BYTES: usize = 16;
+        const BYTES_PER_TOKEN: usize = 4;
+        let Ok(piece) = serde_json::from_slice::<Piece>(json) else { return false };
+        for inner in piece.message.into_iter().chain(piece.response) {
+            let Piece { model, usage, .. } = serde_json::from_str(inner.get()).unwrap_or_default();
+            self.note(model, usage);
+        }
+        let deltas = piece.choices.iter().flatten().filter_map(|choice| choice.delta);
+        for text in
+            deltas.chain(piece.delta).chain(piece.candidates.filter(|_| piece.usage.is_none()))
+        {
+            self.seen +=
+                (text.get().len().saturating_sub(WRAPPING_BYTES) / BYTES_PER_TOKEN).max(1) as u64;
+        }
+        let is_only_usage = piece.usage.is_some() && piece.choices.is_some_and(|it| it.is_empty());
+        self.is_final |= is_only_usage
+            || matches!(
+                piece.r#type,
+                Some(
+                    "message_delta"
+                        | "response.completed"
+                        | "response.incomplete"
+                        | "response.failed"
+                )
+            );
+        self.note(piece.model, piece.usage);
+        is_only_usage
+    }
+
+    /// Gemini streams a list, unless it is asked for events.
+    pub fn take_whole(&mut self, json: &[u8]) {
+        match serde_json::from_slice::<Vec<&RawValue>>(json) {
+            Ok(pieces) => pieces.iter().for_each(|piece| _ = self.take(piece.get().as_bytes())),
+            Err(_) => _ = self.take(json),
+        }
+    }
+
+    /// Figures are cumulative, so each takes the place of the last that had its name.
+    fn note(&mut self, model: Option<&str>, usage: Option<Map<String, Value>>) {
+        if self.model.is_none() {
+            self.model = model.filter(|name| !name.is_empty()).map(String::from);
+        }
+        if let Some(usage) = usage {
+            self.reported.extend(usage.into_iter().filter(|(_, figure)| !figure.is_null()));
+            let usage = Usage::of(&Value::Object(self.reported.clone()));
+            self.usage = Some(usage).filter(|usage| usage.tokens() > 0);
+        }
+    }
+}
