@@ -4,6 +4,7 @@
 
 mod access;
 mod activity;
+mod budgets;
 mod containment;
 mod demo;
 mod deployment;

@@ -4,6 +4,7 @@
 mod activity;
 mod alerts;
 mod archives;
+mod budgets;
 mod connections;
 mod floods;
 mod formats;
@@ -14,6 +15,7 @@ mod lost_history;
 mod modes;
 mod names;
 mod notes;
+mod notifications;
 mod pauses;
 mod promptness;
 mod roster;
