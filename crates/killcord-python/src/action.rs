@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use killcord::Error;
-use killcord_guard::roles::{Relabel, forks};
+use killcord_guard::roles::{self, Call, Relabel, forks};
+use killcord_proto::base::budget::{Place as Guarding, Spend};
 use killcord_proto::base::{limits, text};
 use parking_lot::Mutex;
 use pyo3::intern;
@@ -12,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
-use crate::errors::{Invalid, is_held, raise};
+use crate::errors::{Invalid, is_brief, is_held, raise};
 use crate::grant::Grant;
 use crate::{frames, waiting};
 
@@ -50,6 +51,7 @@ pub struct Action {
     label: Option<Py<PyString>>,
     #[pyo3(get, name = "_wait")]
     wait: Option<f64>,
+    spend: Vec<Spend>,
     /// Never held across a call into Python, which dropping a Python object may be.
     state: Mutex<State>,
 }
@@ -67,6 +69,9 @@ struct State {
     work: Option<Py<PyAny>>,
     used: bool,
     detached: bool,
+    /// See [`Call`].
+    guarding: Guarding,
+    is_paid: bool,
 }
 
 /// Where an open block is recorded.
@@ -101,11 +106,35 @@ impl Count {
 }
 
 impl Action {
-    pub fn new(grant: Py<Grant>, label: Option<Py<PyString>>, wait: Option<f64>) -> Self {
-        Self { grant, label, wait, state: Mutex::default() }
+    pub fn new(
+        grant: Py<Grant>,
+        label: Option<Py<PyString>>,
+        wait: Option<f64>,
+        spend: Vec<Spend>,
+    ) -> Self {
+        Self { grant, label, wait, spend, state: Mutex::default() }
     }
 
-    fn begin(&self, py: Python<'_>, wait: Option<f64>) -> PyResult<Arc<killcord::Action>> {
+    /// The action that may be a layer around the same call. Only a budget needs to know.
+    fn enclosing(&self, py: Python<'_>) -> PyResult<Option<Arc<killcord::Action>>> {
+        let context = context(py)?;
+        if context.in_generators.bind(py).is_empty() && context.get.call0(py)?.is_none(py) {
+            return Ok(None);
+        }
+        let found =
+            context.module.call_method1(py, intern!(py, "enclosing_action"), (&self.grant,))?;
+        let Ok(outer) = found.cast_bound::<Self>(py) else { return Ok(None) };
+        let state = outer.get().state.lock();
+        Ok(state.running.clone().filter(|_| state.forks == forks()))
+    }
+
+    /// Unless it `may_block`, it does not even wait for an allowance that is on its way.
+    fn begin(
+        &self,
+        py: Python<'_>,
+        wait: Option<f64>,
+        may_block: bool,
+    ) -> PyResult<Arc<killcord::Action>> {
         let label = self.label.as_ref().map(|label| label.bind(py).to_string_lossy());
         let label = || {
             label.as_ref().map_or(Cow::Borrowed("action"), |label| {
@@ -113,8 +142,22 @@ impl Action {
             })
         };
         let grant = self.grant.get();
-        let attempt = || -> Result<_, Error> { Ok(grant.here()?.begin(label())?) };
+        let attempt = || -> Result<_, Error> {
+            let (here, mut call) = (grant.here()?, Call { spend: &self.spend, ..Call::default() });
+            let mut outer = None;
+            if roles::has_budgets(here) {
+                outer = self.enclosing(py).map_err(|error| Error::Invalid(error.to_string()))?;
+                let state = self.state.lock();
+                // A forked child goes on with what its parent has paid for.
+                (call.place, call.is_paid) =
+                    (state.guarding, state.is_paid || state.running.is_some());
+            }
+            Ok(Call { outer: outer.as_deref(), ..call }.begin(here, label())?)
+        };
         let mut begun = attempt();
+        if may_block && is_brief(&begun) {
+            begun = grant.retry(py, None, attempt, |begun| !is_brief(begun))?;
+        }
         if let Err(Error::Refused(held)) = &begun
             && held.is_held()
         {
@@ -123,6 +166,15 @@ impl Action {
                 .retry(py, waiting::deadline("wait", wait)?, attempt, |begun| !is_held(begun))?;
         }
         begun.map(Arc::new).map_err(raise)
+    }
+
+    fn run(&self, running: Arc<killcord::Action>) -> PyResult<()> {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.used, true) {
+            return Err(Invalid::new_err("an action runs once; call `grant.action()` again"));
+        }
+        (state.running, state.forks) = (Some(running), forks());
+        Ok(())
     }
 
     /// A child that was forked inside the action, and carries on with it, is a worker of its own.
@@ -134,7 +186,7 @@ impl Action {
         }
         drop(state);
         self.grant.get().joined(py)?;
-        let running = self.begin(py, wait)?;
+        let running = self.begin(py, wait, false)?;
         let mut state = self.state.lock();
         state.forks = forks();
         let parents = (state.running.replace(running), state.work.take());
@@ -159,7 +211,7 @@ impl Action {
 impl Action {
     fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
         let action = this.get();
-        action._begin(this.py(), action.wait)?;
+        action.run(action.begin(this.py(), action.wait, true)?)?;
         Self::_enter(&this)?;
         Ok(this)
     }
@@ -246,13 +298,18 @@ impl Action {
     }
 
     fn _begin(&self, py: Python<'_>, wait: Option<f64>) -> PyResult<()> {
-        let running = self.begin(py, wait)?;
-        let mut state = self.state.lock();
-        if std::mem::replace(&mut state.used, true) {
-            return Err(Invalid::new_err("an action runs once; call `grant.action()` again"));
-        }
-        (state.running, state.forks) = (Some(running), forks());
-        Ok(())
+        self.run(self.begin(py, wait, false)?)
+    }
+
+    /// It goes on with a call that a budget has counted, or it is no call at all.
+    fn _paid(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this.get().state.lock().is_paid = true;
+        this
+    }
+
+    fn _at_server(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this.get().state.lock().guarding = Guarding::Server;
+        this
     }
 
     /// Makes this the innermost block.

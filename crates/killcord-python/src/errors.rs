@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 pyo3::import_exception!(killcord._errors, Stopped);
 pyo3::import_exception!(killcord._errors, Held);
+pyo3::import_exception!(killcord._errors, Fetching);
 pyo3::import_exception!(killcord._errors, Invalid);
 pyo3::import_exception!(killcord._errors, Denied);
 pyo3::import_exception!(killcord._errors, Unreachable);
@@ -17,7 +18,13 @@ pub fn refused(refusal: Refusal) -> PyErr {
         }
         _ => (refusal.to_string(), None, None, None),
     };
-    if refusal.is_held() { Held::new_err(arguments) } else { Stopped::new_err(arguments) }
+    if refusal.is_brief() {
+        Fetching::new_err(arguments)
+    } else if refusal.is_held() {
+        Held::new_err(arguments)
+    } else {
+        Stopped::new_err(arguments)
+    }
 }
 
 pub fn raise(error: Error) -> PyErr {
@@ -31,4 +38,8 @@ pub fn raise(error: Error) -> PyErr {
 
 pub fn is_held<T>(result: &Result<T, Error>) -> bool {
     matches!(result, Err(Error::Refused(refusal)) if refusal.is_held())
+}
+
+pub fn is_brief<T>(result: &Result<T, Error>) -> bool {
+    matches!(result, Err(Error::Refused(refusal)) if refusal.is_brief())
 }

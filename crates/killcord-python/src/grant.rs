@@ -1,16 +1,18 @@
 //! `killcord.Grant`: the same scopes and epochs in every process that inherits it.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use killcord::{Error, Refusal, Scope};
 use killcord_guard::roles::{self, HostedGuard};
+use killcord_proto::base::budget::Spend;
 use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 
 use crate::action::Action;
-use crate::errors::{is_held, raise, refused};
+use crate::errors::{Invalid, is_held, raise, refused};
 use crate::guard::Guard;
 use crate::per_process::PerProcess;
 use crate::waiting;
@@ -92,16 +94,19 @@ impl Grant {
     }
 
     /// Work that a stop's verdict waits for, to be used in `with` or `async with`.
-    #[pyo3(signature = (label = None, *, wait = None, cancel = None))]
+    #[pyo3(signature = (label = None, *, wait = None, cancel = None, spend = None))]
     fn action<'py>(
         this: Bound<'py, Self>,
         label: Option<Py<PyString>>,
         wait: Option<f64>,
         cancel: Option<Bound<'py, PyAny>>,
+        spend: Option<HashMap<String, f64>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = this.py();
         wait.map(|wait| waiting::seconds("wait", wait)).transpose()?;
-        let action = Bound::new(py, Action::new(this.unbind(), label, wait))?.into_any();
+        let amounts = spend.iter().flatten().map(|(unit, amount)| (unit.as_str(), *amount));
+        let spend = Spend::list(amounts).map_err(Invalid::new_err)?;
+        let action = Bound::new(py, Action::new(this.unbind(), label, wait, spend))?.into_any();
         match cancel {
             None => Ok(action),
             Some(cancel) => {
@@ -130,6 +135,10 @@ impl Grant {
     /// The `Stopped` that has ended this grant, if one has.
     fn _ended(&self) -> Option<PyErr> {
         self.unless_ended().err().map(raise)
+    }
+
+    fn _has_budgets(&self) -> bool {
+        self.here().is_ok_and(roles::has_budgets)
     }
 
     fn _mark(&self) -> PyResult<Mark> {

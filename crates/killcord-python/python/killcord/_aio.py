@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from killcord import _streams
 from killcord._context import generator_opening, patience
-from killcord._errors import Held, Stopped
+from killcord._errors import Fetching, Held, Stopped
 from killcord._native import Action, Grant, Guard
 from killcord._work import is_final
 
@@ -104,6 +104,8 @@ async def wait_out(guard: Guard, attempt: Callable[[], T], wait: float | None) -
         while True:
             try:
                 return attempt()
+            except Fetching:
+                pass
             except Held:
                 if expired:
                     raise
@@ -130,7 +132,10 @@ async def redeem(guard: Guard, ticket: str, wait: float | None) -> Grant:
 
 async def begin(action: Action) -> None:
     try:
-        return action._begin(0)
+        try:
+            return action._begin(0)
+        except Fetching:
+            return await wait_out(action.grant._guard, lambda: action._begin(0), 0)
     except Held as held:
         wait = patience(held) if action._wait is None else action._wait
     await wait_out(action.grant._guard, lambda: action._begin(0), wait)

@@ -106,7 +106,10 @@ class Client:
         lifted: list[int] = []
         for start in range(0, len(epochs), _MOST_PER_REQUEST):
             batch = epochs[start : start + _MOST_PER_REQUEST]
-            lifted += self._post("/v1/resumes", {"epochs": batch, "reason": reason})["lifted"]
+            resumed = self._post("/v1/resumes", {"epochs": batch, "reason": reason})
+            lifted += resumed["lifted"]
+            for warning in resumed.get("warnings", ()):
+                _LOG.warning("%s", warning)
         return lifted
 
     def status(

@@ -24,9 +24,13 @@ class Stopped(Refused):
 
 
 class Held(Refused):
-    """A pause or a lapse. The grant passes again afterwards."""
+    """A pause, a lapse or a budget. The work may begin afterwards."""
 
     __module__ = "killcord"
+
+
+class Fetching(Held):
+    """An allowance is on its way. Even a caller that waits for no hold waits for that."""
 
 
 class Error(Exception):

@@ -51,7 +51,7 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
                 result = function(*args, **kwargs)
                 if _is_future(result):
                     return _guard_future(result, calling)
-            return _guard_result(result, action)
+            return _guard_result(result, lambda: action()._paid())
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             grant = own_grant()
@@ -59,7 +59,7 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
                 result = await function(*args, **kwargs)
             if inspect.isawaitable(result):
                 return result
-            return _guard_result(result, lambda: grant.action(label, wait=wait))
+            return _guard_result(result, lambda: grant.action(label, wait=wait)._paid())
 
         return cast(
             F, functools.wraps(function)(acall if inspect.iscoroutinefunction(function) else call)
@@ -71,9 +71,10 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
 def _would_hold_a_loop(grant: Grant) -> bool:
     try:
         grant.check()
+        may_wait = grant._has_budgets()
     except Held:
-        return "asyncio" in sys.modules and bool(sys.modules["asyncio"]._get_running_loop())
-    return False
+        may_wait = True
+    return may_wait and "asyncio" in sys.modules and bool(sys.modules["asyncio"]._get_running_loop())
 
 
 def _is_future(result: object) -> bool:

@@ -19,7 +19,7 @@ from langgraph.graph import StateGraph
 from typing_extensions import NotRequired
 
 from killcord import Action, Error, Grant, Guard, Held, Invalid, _native
-from killcord._context import current_grant, tool_action, unavailable
+from killcord._context import BESIDE, current_grant, tool_action, unavailable
 from killcord._unfinished_runs import answer_open_calls, has_new_message, last_id
 from killcord._wrapping import Original, wrap
 
@@ -48,6 +48,7 @@ class _Inner(BaseCallbackHandler):
         self._step, self._grant, self._wait = step, step.grant, wait
         self._lock = threading.Lock()
         self._tools: dict[UUID, Action] | None = {}
+        self._beside: list[Action] = []
 
     def on_llm_start(self, *_args: Any, **_kwargs: Any) -> None:
         with self._grant.action(wait=self._wait):
@@ -58,25 +59,35 @@ class _Inner(BaseCallbackHandler):
     def on_tool_start(
         self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **_kwargs: Any
     ) -> None:
-        with tool_action(self._grant, serialized["name"], self._wait) as action, self._lock:
-            if self._tools is not None:
-                action.detach()
-                self._tools[run_id] = action
+        # Another call of the same tool is no layer around this one.
+        token = BESIDE.set(None)
+        try:
+            with tool_action(self._grant, serialized["name"], self._wait) as action, self._lock:
+                if self._tools is not None:
+                    action.detach()
+                    self._tools[run_id] = action
+                    self._beside.append(action)
+        finally:
+            BESIDE.reset(token)
 
     def on_tool_end(self, *_args: Any, run_id: UUID, **_kwargs: Any) -> None:
         with self._lock:
             if self._tools and run_id in self._tools:
-                self._tools.pop(run_id).end()
+                action = self._tools.pop(run_id)
+                action.end()
+                with contextlib.suppress(ValueError):
+                    self._beside.remove(action)
 
     on_tool_error = on_tool_end
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        token = _INNER.set(self)
+        token, beside = _INNER.set(self), BESIDE.set(self._beside)
         try:
             yield
         finally:
             _INNER.reset(token)
+            BESIDE.reset(beside)
             with self._lock:
                 unfinished, self._tools = self._tools or {}, None
             for action in unfinished.values():
@@ -222,7 +233,7 @@ class KillcordMiddleware(AgentMiddleware[_State, Any, Any]):
         with contextlib.suppress(Held):
             return grant.ticket
         # It has none until its guard has heard from a controller.
-        with grant.action(wait=self._wait):
+        with grant.action(wait=self._wait)._paid():
             return grant.ticket
 
     def _ticket(self, state: Any) -> str:

@@ -59,7 +59,7 @@ class KillcordMiddleware:
             )
         except Invalid as error:
             raise MCPError(_INVALID_PARAMS, f"killcord: {error}") from None
-        await _aio.begin(action)
+        await _aio.begin(action._at_server())
         # Unlike a task's cancellation, a scope's waits for the thread that runs a blocking tool.
         scope, result = anyio.CancelScope(), None
         with contextlib.ExitStack() as stack:
