@@ -36,6 +36,7 @@ impl Worker {
 pub struct Fleet {
     pub address: SocketAddr,
     pub workers: Vec<Worker>,
+    mailers: Vec<Child>,
     controller: Option<Child>,
     pub token: Secret,
     folder: TempDir,
@@ -51,6 +52,7 @@ impl Fleet {
         Ok(Self {
             address,
             workers: Vec::new(),
+            mailers: Vec::new(),
             controller: None,
             token: Secret::generate("kc"),
             folder,
@@ -149,6 +151,29 @@ impl Fleet {
         Ok(())
     }
 
+    /// They share one file of effects for each of their two tenants.
+    pub fn start_mailers(&mut self, count: usize) -> anyhow::Result<()> {
+        let [looper, other] = self.mail_files();
+        for file in [&looper, &other] {
+            File::create(file)?;
+        }
+        for name in (1..=count).map(|number| format!("mailer-{number}")) {
+            let mailer =
+                self.killcord(&[&"demo-part", &"mailer", &name, &looper, &other])?.spawn()?;
+            self.mailers.push(mailer);
+        }
+        Ok(())
+    }
+
+    fn mail_files(&self) -> [PathBuf; 2] {
+        ["looper", "other"].map(|name| self.folder.path().join(name))
+    }
+
+    /// How many the looping tenant has sent, and how many the other.
+    pub fn emails(&self) -> [u64; 2] {
+        self.mail_files().map(|file| std::fs::metadata(file).map_or(0, |it| it.len()))
+    }
+
     /// Starts again each worker that has exited, as an orchestrator would.
     pub fn restart_workers(&mut self) -> std::io::Result<()> {
         for worker in &mut self.workers {
@@ -198,6 +223,7 @@ impl Drop for Fleet {
     /// The folder goes afterwards, once nothing can write to it.
     fn drop(&mut self) {
         self.workers.clear();
+        self.mailers.clear();
         self.controller = None;
         while matches!(wait(WaitOptions::empty()), Ok(_) | Err(rustix::io::Errno::INTR)) {}
     }

@@ -3,6 +3,7 @@
 mod cable;
 mod fleet;
 pub mod part;
+mod runaway;
 
 use std::time::{Duration, Instant};
 
@@ -60,9 +61,9 @@ pub async fn demo(keep: bool, out: Output) -> Outcome {
     {
         output::warning(complaint);
     }
-    let (rules, _cable) = played?;
-    let passed = rules.iter().all(|rule| rule.held);
-    let mut result = json!({"passed": passed, "rules": rules});
+    let (rules, budget, _cable) = played?;
+    let passed = rules.iter().all(|rule| rule.held) && budget.held;
+    let mut result = json!({"passed": passed, "rules": rules, "budget": budget});
     let (url, token) = (format!("http://{}", fleet.address), fleet.token.expose());
     // A browser keeps what follows the # to itself.
     let console = format!("{url}/#token={token}");
@@ -70,8 +71,8 @@ pub async fn demo(keep: bool, out: Output) -> Outcome {
         result["console"] = console.clone().into();
     }
     out.result(&result, || {
-        output::line("\nThe five rules, as measured:");
-        for (number, Rule { rule, held, measured }) in (1..).zip(&rules) {
+        output::line("\nThe five rules and the budget, as measured:");
+        for (number, Rule { rule, held, measured }) in (1..).zip(rules.iter().chain([&budget])) {
             output::line(format_args!(
                 "  {} {number}. {rule}: {measured}",
                 if *held { "held  " } else { "BROKEN" }
@@ -131,7 +132,11 @@ fn made_since(fleet: &Fleet, before: &[u64], which: impl Fn(usize) -> bool) -> V
     (0..WORKERS).filter(|&index| which(index)).map(|index| now[index] - before[index]).collect()
 }
 
-async fn play(fleet: &mut Fleet, keep: bool, out: Output) -> anyhow::Result<([Rule; 5], Cable)> {
+async fn play(
+    fleet: &mut Fleet,
+    keep: bool,
+    out: Output,
+) -> anyhow::Result<([Rule; 5], Rule, Cable)> {
     let cable = start(fleet, out).await?;
     let (_, ticket) = fleet.operate::<Ticket>("ticket --scope prod/queued-job").await?;
     let zone = stop_one_zone(fleet, out).await?;
@@ -240,7 +245,7 @@ async fn play(fleet: &mut Fleet, keep: bool, out: Output) -> anyhow::Result<([Ru
             ),
         },
     ];
-    Ok((rules, cable))
+    Ok((rules, runaway::play(fleet, out).await?, cable))
 }
 
 async fn start(fleet: &mut Fleet, out: Output) -> anyhow::Result<Cable> {

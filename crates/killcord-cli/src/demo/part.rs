@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Subcommand;
-use killcord::Guard;
+use killcord::{Grant, Guard};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 
 use super::LEASE;
+use super::runaway::{EMAIL, LOOPER};
 use crate::exit::{Exit, Outcome};
 
 pub const BETWEEN_EFFECTS: Duration = Duration::from_millis(20);
@@ -26,6 +27,8 @@ pub enum Part {
     },
     /// A worker that links the guard.
     Guarded { name: String, scope: String, zone: String, effects: PathBuf },
+    /// A worker that sends email for two tenants, one of whose agents is in a loop.
+    Mailer { name: String, looper: PathBuf, other: PathBuf },
     /// A program that knows nothing of Killcord.
     Unaware { effects: PathBuf },
 }
@@ -50,19 +53,31 @@ pub fn play(part: Part) -> Outcome {
                     Err(_) => std::thread::sleep(10 * BETWEEN_EFFECTS),
                 }
             };
-            while grant.allowed_blocking(None).is_ok() {
-                if let Ok(_action) = grant.begin("effect") {
-                    make_effect(&effects)?;
-                }
-                std::thread::sleep(BETWEEN_EFFECTS);
-            }
-            Ok(Exit::Stopped)
+            keep_working(&grant, &effects, BETWEEN_EFFECTS)
+        }
+        Part::Mailer { name, looper, other } => {
+            let worker = Guard::builder(&format!("mail/{name}")).watch("tenants").watch("tools");
+            let email =
+                worker.name(&name).lease(LEASE).connect_blocking()?.grant()?.derive(EMAIL)?;
+            let (looping, steady) = (email.derive(LOOPER)?, email.derive("tenants/bakery")?);
+            std::thread::spawn(move || keep_working(&steady, &other, 25 * BETWEEN_EFFECTS));
+            keep_working(&looping, &looper, BETWEEN_EFFECTS)
         }
         Part::Unaware { effects } => loop {
             make_effect(&effects)?;
             std::thread::sleep(BETWEEN_EFFECTS);
         },
     }
+}
+
+fn keep_working(grant: &Grant, effects: &Path, pause: Duration) -> Outcome {
+    while grant.allowed_blocking(None).is_ok() {
+        if let Ok(_action) = grant.begin("effect") {
+            make_effect(effects)?;
+        }
+        std::thread::sleep(pause);
+    }
+    Ok(Exit::Stopped)
 }
 
 /// One byte, so that a file's length counts them.

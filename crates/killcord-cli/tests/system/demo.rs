@@ -14,6 +14,7 @@ fn the_demo_shows_the_five_rules_and_leaves_nothing_behind() {
     let held: Vec<_> =
         report["rules"].as_array().unwrap().iter().map(|rule| rule["held"].as_bool()).collect();
     assert_eq!(held, [Some(true); 5], "{report}");
+    assert_eq!(report["budget"]["held"], true, "{report}");
     assert_eq!(fs::read_dir(lab.path("tmp")).unwrap().count(), 0);
 }
 
