@@ -23,13 +23,13 @@ const BATCH: Duration = Duration::from_millis(5);
 /// Makes that many calls, and gives the nanoseconds that each took.
 type Batch<'a> = Box<dyn FnMut(u32) -> f64 + 'a>;
 
-struct Subject<'a> {
-    name: &'static str,
+pub struct Subject<'a> {
+    pub name: &'static str,
     /// Called once on each thread.
     prepare: Box<dyn Fn() -> Batch<'a> + Sync + 'a>,
 }
 
-fn subject<'a, C: FnMut() + 'a>(
+pub fn subject<'a, C: FnMut() + 'a>(
     name: &'static str,
     prepare: impl Fn() -> C + Sync + 'a,
 ) -> Subject<'a> {
@@ -45,7 +45,7 @@ fn subject<'a, C: FnMut() + 'a>(
 }
 
 /// The subjects take turns, and every thread runs the same one at the same time.
-fn interleave(subjects: &[Subject], threads: usize, turns: usize) -> Vec<Vec<f64>> {
+pub fn interleave(subjects: &[Subject], threads: usize, turns: usize) -> Vec<Vec<f64>> {
     let together = Barrier::new(threads);
     let one_thread = || {
         let mut batches: Vec<_> = subjects.iter().map(|subject| (subject.prepare)()).collect();

@@ -1,6 +1,7 @@
 //! Killcord's benchmarks. `scripts/bench` runs them, and `docs/performance.md` has the method.
 
 mod allocations;
+mod budget;
 mod check;
 mod fleet;
 mod gateway;
@@ -27,6 +28,8 @@ use crate::report::Report;
 enum Suite {
     /// One check, from Rust and Python, beside the peers'
     Check,
+    /// An action under a budget, and the bound through a restart, beside a Redis limiter
+    Budget,
     /// A stop, beside the floor, Redis and etcd
     Stop,
     /// Effects made after a stop, with one worker cut off
@@ -127,6 +130,7 @@ async fn main() -> anyhow::Result<()> {
     for suite in Suite::value_variants().iter().filter(chosen) {
         match suite {
             Suite::Check => check::measure(&mut report, effort).await?,
+            Suite::Budget => budget::measure(&mut report, effort).await?,
             Suite::Stop => stop::measure(&mut report, effort, &options.workers).await?,
             Suite::Leak => leak::measure(&mut report, effort).await?,
             Suite::Scale => scale::measure(&mut report, effort, largest).await?,

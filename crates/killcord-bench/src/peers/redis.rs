@@ -13,19 +13,37 @@ pub const FLAG: &str = "stopped";
 pub struct Redis {
     pub process: Process,
     pub address: SocketAddr,
+    command: Command,
     _folder: TempDir,
 }
 
 impl Redis {
     pub fn start() -> anyhow::Result<Self> {
+        Self::with(&["--appendonly", "yes", "--appendfsync", "always", "--save", ""])
+    }
+
+    /// With no options it is as Redis ships, and saves a snapshot now and then.
+    pub fn with(persistence: &[&str]) -> anyhow::Result<Self> {
         let (folder, address) = (folder_on_disk()?, free_address()?);
         let mut command = Command::new("redis-server");
         command.args(["--bind", &address.ip().to_string(), "--port", &address.port().to_string()]);
-        command.args(["--appendonly", "yes", "--appendfsync", "always", "--save", ""]);
+        command.args(persistence);
         command
             .args(["--maxclients", "10500", "--tcp-backlog", "4096", "--dir"])
             .arg(folder.path());
-        Ok(Self { process: Process::listening(&mut command, address)?, address, _folder: folder })
+        Ok(Self {
+            process: Process::listening(&mut command, address)?,
+            address,
+            command,
+            _folder: folder,
+        })
+    }
+
+    /// With SIGKILL.
+    pub fn restart(&mut self) -> anyhow::Result<()> {
+        self.process.kill();
+        self.process = Process::listening(&mut self.command, self.address)?;
+        Ok(())
     }
 }
 
