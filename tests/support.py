@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shlex
 import signal
@@ -108,8 +109,8 @@ def effect(text=""):
 class Cable:
     """A way to the controller that can go silent, as a network does."""
 
-    def __init__(self):
-        self.target = urlsplit(os.environ["KILLCORD_URL"])
+    def __init__(self, url=None):
+        self.target = urlsplit(url or os.environ["KILLCORD_URL"])
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
         self.whole = threading.Event()
@@ -141,3 +142,20 @@ class Cable:
 def shell_loop(effects):
     path = shlex.quote(str(effects.path))
     return f"exec 3>>{path}; while [ -e {path} ]; do echo $$ >&3; sleep 0.02; done"
+
+
+def set_budget(name, scope, limit, then, *flags):
+    """For a month, so that no window turns during a test."""
+    terms = ["--scope", scope, "--limit", limit, "--per", "1mo", "--then", then]
+    return killcord_command("budget", "set", name, *terms, *flags)
+
+
+def budget_counts(name):
+    [budget] = json.loads(killcord_command("budget", "list", name, "--json"))["budgets"]
+    return budget["counts"]
+
+
+def settled_spending(name):
+    """What is spent, once nothing is given out any more."""
+    eventually(lambda: all(count["given_out"] == 0 for count in budget_counts(name)))
+    return sum(count["spent"] for count in budget_counts(name))

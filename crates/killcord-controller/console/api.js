@@ -13,7 +13,8 @@
  * @typedef {{scope: string, workers: number, silent: number, is_leaf: boolean, omitted: number,
  *   held_by: "stop" | "pause" | null}} Branch
  * @typedef {{epoch: number, kind: string, at: string, by: string, reason: string, scope?: string,
- *   name?: string, lifts?: number[], workers?: string[], verdict?: Verdict}} LogLine
+ *   name?: string, lifts?: number[], workers?: string[], verdict?: Verdict,
+ *   budget?: {name: string, scope: string}}} LogLine
  */
 
 const KEY = "killcord-token";

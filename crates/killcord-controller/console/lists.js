@@ -55,7 +55,8 @@ export function drawInForce(stops, total) {
 /** @param {LogLine[]} records */
 export function drawLog(records) {
   const items = records.map((record) => {
-    const { epoch, kind, scope, name, lifts, workers, verdict } = record;
+    const { epoch, kind, lifts, workers, verdict } = record;
+    const { scope, name } = record.budget ?? record;
     const subject = scope
       ? scopeName(scope)
       : (name ?? (lifts ?? workers)?.slice(0, 10).join(", ") ?? "");

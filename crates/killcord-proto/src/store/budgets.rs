@@ -241,6 +241,10 @@ impl Budgets {
         }
     }
 
+    pub(crate) fn stored_window(&self, key: AccountKey) -> Option<Window> {
+        Some(self.accounts.get(&key)?.window)
+    }
+
     /// Whether that count has a row, or there is room for one.
     pub(crate) fn has_room_for(&self, id: &AccountId) -> bool {
         self.accounts.len() < crate::base::limits::ACCOUNTS || self.accounts.contains_key(&id.key())

@@ -74,7 +74,9 @@ def _would_hold_a_loop(grant: Grant) -> bool:
         may_wait = grant._has_budgets()
     except Held:
         may_wait = True
-    return may_wait and "asyncio" in sys.modules and bool(sys.modules["asyncio"]._get_running_loop())
+    return (
+        may_wait and "asyncio" in sys.modules and bool(sys.modules["asyncio"]._get_running_loop())
+    )
 
 
 def _is_future(result: object) -> bool:

@@ -254,8 +254,11 @@ impl<'a> Books<'a> {
                 draft.change(Change::Put(Row::Budget(stored.into())));
             }
         }
-        for (key, Page { account, unchanged, allowances, .. }) in self.pages {
-            if account != unchanged {
+        for (key, Page { account, unchanged, out, allowances }) in self.pages {
+            // A count is listed from its first allowance.
+            let is_new =
+                out.holders > 0 && self.state.budgets.stored_window(key) != Some(account.window);
+            if account != unchanged || is_new {
                 draft.change(Change::Put(Row::Account(account.into())));
             }
             for (holder, allowance) in allowances {
