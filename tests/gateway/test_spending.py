@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 from google import genai
-from support import budget_counts, eventually, set_budget, settled_spending
+from support import budget_counts, eventually, killcord_command, set_budget, settled_spending
 
 # Invented models, at prices that make each kind of token show in a digit of its own.
 RATES = {"input_mtok": 1, "cache_read_mtok": 1e2, "cache_write_mtok": 1e4, "output_mtok": 1e6}
@@ -28,6 +28,7 @@ PRICES = [
         "models": [
             {"id": "m", "match": {"or": [{"equals": "M"}, {"regex": "^m-\\d+$"}]}, "prices": RATES},
             {"id": "long", "match": {"starts_with": "long"}, "prices": SCHEDULE},
+            {"match": {"equals": "typo "}, "prices": {"input_mtok": 1, "ouput_mtok": 1}},
         ],
     }
 ]
@@ -82,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.calls.append(request)
-        whole, events = reply_to(self.path, request)
+        whole, events = self.server.reply or reply_to(self.path, request)
         streams = request.get("stream") or "alt=sse" in self.path
         self.send_response(self.server.status)
         self.send_header("content-type", "text/event-stream" if streams else "application/json")
@@ -103,6 +104,7 @@ class Handler(BaseHTTPRequestHandler):
 def vendor():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.calls, server.status, server.may_finish = [], 200, threading.Event()
+        server.reply = None
         server.may_finish.set()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
@@ -180,7 +182,7 @@ def test_tiers_dates_and_an_unknown_model_have_their_prices(start, key, processe
     assert settled_spending("b") == 15e-6
     chat(url, key, False, model="unheard-of")
     assert settled_spending("b") == pytest.approx(15e-6 + 3 * 15e-6 + 4 * 75e-6)
-    assert "no price for this model" in (processes.folder / "log").read_text()
+    assert "lacks input_mtok or output_mtok" in (processes.folder / "log").read_text()
 
 
 def test_a_refused_call_is_free_and_one_that_is_cut_is_charged_for_what_passed(
@@ -224,3 +226,74 @@ def test_callers_that_race_through_two_gateways_pass_the_limit_by_less_than_a_ca
     with ThreadPoolExecutor(8) as callers:
         assert set(callers.map(race, urls * 4)) == {(429, "killcord_budget")}
     assert len(vendor.calls) == calls
+
+
+def post(url, key, path, **request):
+    return httpx.stream("POST", url + path, json=request, headers={"x-api-key": key})
+
+
+START = {"type": "message_start", "message": {"usage": {"input_tokens": 100, "output_tokens": 1}}}
+WORD = {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "word"}}
+PART = {
+    "candidates": [{"content": {"role": "model", "parts": [{"text": "word"}]}}],
+    "usageMetadata": {"promptTokenCount": 100},
+}
+OVERLOADED = {"type": "error", "error": {"type": "overloaded_error"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "whole", "events", "tokens"),
+    [
+        ("/v1/messages", None, [OVERLOADED], 0),
+        ("/v1/messages", None, [START, *[WORD] * 50, OVERLOADED], 150),
+        ("/v1/models/m:streamGenerateContent?alt=sse", None, [*[PART] * 50, OVERLOADED], 150),
+        ("/v1/moderations", {"results": []}, None, 0),
+        (
+            "/v1/chat/completions",
+            {"usage": {"prompt_tokens": 100, "completion_tokens": 50, "total_tokens": 1150}},
+            None,
+            1150,
+        ),
+    ],
+)
+def test_a_reply_with_odd_or_no_usage_is_charged_what_it_is_known_to_cost(
+    start, key, vendor, path, whole, events, tokens
+):
+    url, vendor.reply = start(), (whole, events)
+    set_budget("b", "models", 1e6, "wait", "--unit", "tokens")
+    with post(url, key, path, model="m", max_tokens=64000, stream=bool(events)) as reply:
+        reply.read()
+    assert settled_spending("b") == tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "more", "usd"),
+    [
+        ("/v1/completions", {"prompt": ["a", "b", "c"], "n": 2, "max_tokens": 10}, 60),
+        ("/v1/messages", {"system": "a " * 1500, "cache_control": {}, "max_tokens": 1}, 11),
+    ],
+)
+def test_the_reservation_covers_every_prompt_and_the_price_of_caching(
+    start, key, vendor, path, more, usd
+):
+    url = start()
+    set_budget("b", "models", 1e6, "wait", "--unit", "usd")
+    vendor.may_finish.clear()
+    with post(url, key, path, model="m", stream=True, **more):
+        assert usd < budget_counts("b")[0]["given_out"] < usd + 1
+
+
+def test_a_mistaken_price_or_unit_does_not_pass_in_silence(start, key, processes):
+    url = start()
+    set_budget("b", "models", 50, "wait", "--unit", "usd")
+    chat(url, key, False, model="typo")
+    assert settled_spending("b") == pytest.approx(3e-6 + 4 * 75e-6)
+    for flags, cause in (
+        (["--unit", "token"], "own units"),
+        (["--unit", "usd", "--at", "caller"], "leaves gateways out"),
+    ):
+        assert cause in set_budget("c", "models", 1, "wait", "--json", *flags)
+    (bad := processes.folder / "bad.json").write_text(json.dumps(PRICES).replace(": 9}", ": -9}"))
+    assert "zero or more" in killcord_command(
+        "gateway", "--upstream", url, "--prices", bad, status=1
+    )

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 
 import pytest
 from langchain_core.tools import StructuredTool
@@ -132,3 +133,42 @@ def test_a_fork_inherits_no_allowance_and_gives_back_its_own(processes):
     assert process.wait(40) == 1
     assert len(processes.effects.lines()) == 120
     eventually(lambda: budget_counts("b")[0]["spent"] == 120)
+
+
+def test_a_call_that_retries_by_recursion_counts_each_time(guard):
+    set_budget("b", "tools/email", 100, "wait")
+    email = guard.grant().derive("tools/email")
+
+    @killcord.guarded("tools/email")
+    @killcord.guarded("tools/email/smtp")
+    def send(tries):
+        return tries and send(tries - 1)
+
+    def plain(tries):
+        with email.action():
+            return tries and plain(tries - 1)
+
+    with email:
+        send(9)
+    plain(9)
+    assert settled_spending("b") == 20
+
+
+@pytest.mark.parametrize("ending", ["pool", "signal"])
+def test_a_process_that_sigterm_ends_gives_back_its_allowance(processes, ending):
+    set_budget("b", "prod", 1000, "wait")
+    process = processes.python(f"""
+        import multiprocessing, signal
+        grant = killcord.connect("prod/a").grant()
+        def work(_):
+            with grant.action():
+                pass
+        if "{ending}" == "pool":
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.map(work, range(40))
+        else:
+            list(map(work, range(40)))
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    assert process.wait(40) == -signal.SIGTERM
+    assert (settled_spending("b"), budget_counts("b")[0]["lost"]) == (40, 0)

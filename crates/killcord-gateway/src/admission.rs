@@ -155,8 +155,8 @@ pub(crate) async fn begin(
     let call = Call {
         place: Place::Gateway,
         spend: spend.unwrap_or_default(),
-        outer: None,
         is_paid: spend.is_none(),
+        ..Call::default()
     };
     let attempt = || Ok(call.reserve(grant, format!("a request by {}", caller.name).into())?);
     Ok(retry_while_held(guard, wait, attempt).await?)

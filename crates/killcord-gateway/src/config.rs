@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::{HeaderName, Method, Uri};
 use killcord::Scope;
 use killcord_net::settings::{self, Secret};
+use killcord_proto::base::text::at_line;
 use killcord_proto::base::time::parse_duration;
 use serde::Deserialize;
 use toml::Spanned;
@@ -153,12 +154,7 @@ pub fn single(upstream: &str, key_env: Option<&str>, mcp: bool) -> Result<Route,
 /// Gives the address to listen on, if the file has one, and the routes.
 pub fn parse(text: &str) -> Result<(Option<String>, Vec<Route>), String> {
     // The parser's own report quotes the line, which may hold a key pasted by mistake.
-    let at = |offset: usize, why: &str| {
-        format!(
-            "line {}: {why}",
-            1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
-        )
-    };
+    let at = |offset: usize, why: &str| at_line(text, offset, why);
     let file: File = toml::from_str(text)
         .map_err(|error| at(error.span().map_or(0, |span| span.start), error.message()))?;
     if !(1..=MOST_ROUTES).contains(&file.route.len()) {

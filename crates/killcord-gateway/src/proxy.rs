@@ -180,7 +180,7 @@ impl Proxy {
                 refusal = self.guard.until_ended(&grant) => return Err(refusal.into()), };
                 let (call, whole) =
                     spending::ModelCall::read(&mut head, whole, route, &self.prices);
-                (asked, body) = (Some(call), Either::Right(whole));
+                (asked, body) = (call, Either::Right(whole));
             }
             let estimates = asked.as_ref().map(spending::ModelCall::estimates);
             let spend = estimates.as_ref().map_or(&[][..], |it| it);

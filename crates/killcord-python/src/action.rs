@@ -71,6 +71,7 @@ struct State {
     detached: bool,
     /// See [`Call`].
     guarding: Guarding,
+    layer: u32,
     is_paid: bool,
 }
 
@@ -107,12 +108,14 @@ impl Count {
 
 impl Action {
     pub fn new(
+        py: Python<'_>,
         grant: Py<Grant>,
         label: Option<Py<PyString>>,
         wait: Option<f64>,
         spend: Vec<Spend>,
     ) -> Self {
-        Self { grant, label, wait, spend, state: Mutex::default() }
+        let layer = if grant.get().may_be_counted() { frames::caller_id(py) } else { 0 };
+        Self { grant, label, wait, spend, state: Mutex::new(State { layer, ..State::default() }) }
     }
 
     /// The action that may be a layer around the same call. Only a budget needs to know.
@@ -148,6 +151,7 @@ impl Action {
             if roles::has_budgets(here) {
                 outer = self.enclosing(py).map_err(|error| Error::Invalid(error.to_string()))?;
                 let state = self.state.lock();
+                call.layer = state.layer;
                 // A forked child goes on with what its parent has paid for.
                 (call.place, call.is_paid) =
                     (state.guarding, state.is_paid || state.running.is_some());
@@ -305,6 +309,16 @@ impl Action {
     fn _paid(this: Bound<'_, Self>) -> Bound<'_, Self> {
         this.get().state.lock().is_paid = true;
         this
+    }
+
+    /// For code that makes actions on behalf of many layers.
+    fn _of_layer<'py>(
+        this: Bound<'py, Self>,
+        layer: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let hash = layer.hash()?;
+        this.get().state.lock().layer = hash as u32;
+        Ok(this)
     }
 
     fn _at_server(this: Bound<'_, Self>) -> Bound<'_, Self> {

@@ -1,4 +1,4 @@
-//! Two things about the interpreter's frames that PyO3 has no safe call for.
+//! Things about the interpreter's frames that PyO3 has no safe call for.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -54,4 +54,20 @@ pub fn wrapped_item<'py>(generator: &Bound<'py, PyAny>) -> PyResult<Bound<'py, P
         ffi::PyIter_Send(generator.as_ptr(), ffi::Py_None(), &raw mut item);
         Bound::from_owned_ptr_or_err(py, item)
     }
+}
+
+/// A number for the calling line of code, which is the same whenever that runs.
+pub fn caller_id(py: Python<'_>) -> u32 {
+    // SAFETY: as in `caller_is_plain`.
+    let (code, line) = unsafe {
+        let frame = ffi::PyEval_GetFrame();
+        if frame.is_null() {
+            return 0;
+        }
+        (
+            Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame).cast()),
+            ffi::PyFrame_GetLineNumber(frame),
+        )
+    };
+    (code.as_ptr().addr() as u32).wrapping_add(line.cast_unsigned() << 20)
 }

@@ -106,7 +106,7 @@ impl Grant {
         wait.map(|wait| waiting::seconds("wait", wait)).transpose()?;
         let amounts = spend.iter().flatten().map(|(unit, amount)| (unit.as_str(), *amount));
         let spend = Spend::list(amounts).map_err(Invalid::new_err)?;
-        let action = Bound::new(py, Action::new(this.unbind(), label, wait, spend))?.into_any();
+        let action = Bound::new(py, Action::new(py, this.unbind(), label, wait, spend))?.into_any();
         match cancel {
             None => Ok(action),
             Some(cancel) => {
@@ -137,8 +137,9 @@ impl Grant {
         self.unless_ended().err().map(raise)
     }
 
-    fn _has_budgets(&self) -> bool {
-        self.here().is_ok_and(roles::has_budgets)
+    #[pyo3(name = "_may_be_counted")]
+    pub fn may_be_counted(&self) -> bool {
+        self.grant.get().is_none_or(roles::has_budgets)
     }
 
     fn _mark(&self) -> PyResult<Mark> {

@@ -8,9 +8,10 @@ use std::ffi::{CString, c_char, c_int};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
+use std::time::Duration;
 
-use killcord_guard::roles::last_goodbye;
+use killcord_guard::roles::{self, HostedGuard, last_goodbye};
 use pyo3::prelude::*;
 
 /// All that the handler needs, made beforehand since it may not allocate.
@@ -25,6 +26,33 @@ struct Plan {
 /// Set only under the GIL. No plan is ever freed, since a handler may be reading it.
 static PLAN: AtomicPtr<Plan> = AtomicPtr::new(null_mut());
 
+/// The handler may take no lock, so it only sets this, and the guards' own thread gives back their allowances.
+static IS_DYING: AtomicBool = AtomicBool::new(false);
+/// How many guards of this process have yet to.
+static SPENDING: AtomicUsize = AtomicUsize::new(0);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+const MOST_LOOKS: usize = 50;
+
+async fn give_back_when_dying(guard: HostedGuard) {
+    let is_spending = || guard.observe(|it| it.is_spending() && !it.is_leaving()) == Ok(true);
+    while guard.observe_until(|it| it.is_spending() || it.is_leaving()).await.is_ok()
+        && is_spending()
+    {
+        SPENDING.fetch_add(1, Ordering::SeqCst);
+        while is_spending() && !IS_DYING.load(Ordering::SeqCst) {
+            tokio::time::sleep(BETWEEN_LOOKS).await;
+        }
+        let is_dying = IS_DYING.load(Ordering::SeqCst);
+        if is_dying {
+            guard.close_budgets().await;
+        }
+        SPENDING.fetch_sub(1, Ordering::SeqCst);
+        if is_dying {
+            return;
+        }
+    }
+}
+
 /// A forked child has none until it joins.
 fn plan() -> Option<&'static Plan> {
     // SAFETY: it is null, or points to a plan that is never freed or changed.
@@ -35,8 +63,13 @@ fn leaked(text: impl Into<Vec<u8>>) -> *const c_char {
     CString::new(text).unwrap_or_default().into_raw()
 }
 
-/// `variables` are one more guard's.
-pub fn prepare(executable: PathBuf, variables: Vec<(&'static str, String)>) {
+/// For one more guard, whose `variables` these are.
+pub fn prepare(guard: &HostedGuard, executable: PathBuf, variables: Vec<(&'static str, String)>) {
+    if plan().is_none() {
+        IS_DYING.store(false, Ordering::SeqCst);
+        SPENDING.store(0, Ordering::SeqCst);
+    }
+    _ = roles::spawn(give_back_when_dying(guard.clone()));
     let mut guards = plan().map(|plan| plan.guards.clone()).unwrap_or_default();
     if guards.insert(variables.into_iter().collect()) {
         let own = format!("{}={}", last_goodbye::VARIABLE, serde_json::json!(guards));
@@ -86,6 +119,10 @@ extern "C" fn on_sigterm(signal: c_int) {
             return;
         }
         if let Some(plan) = plan() {
+            IS_DYING.store(true, Ordering::SeqCst);
+            for _ in (0..MOST_LOOKS).take_while(|_| SPENDING.load(Ordering::SeqCst) > 0) {
+                libc::poll(null_mut(), 0, BETWEEN_LOOKS.as_millis() as c_int);
+            }
             libc::execve(plan.program, plan.arguments.as_ptr(), plan.environment.as_ptr());
         }
         libc::signal(signal, libc::SIG_DFL);

@@ -45,7 +45,7 @@ impl Joined {
         let executable: Option<PathBuf> = joining.call_method0("executable")?.extract()?;
         let guard = join(HostedGuard::logging_to(options, sink))?;
         if let Some((executable, variables)) = executable.zip(guard.as_variables()) {
-            sigterm::prepare(executable, variables);
+            sigterm::prepare(&guard, executable, variables);
         }
         Ok(Self { guard, listener: OnceLock::new() })
     }

@@ -10,6 +10,7 @@ use killcord_net::address::Address;
 use killcord_net::settings::{self, Secret};
 use killcord_net::trust;
 use killcord_proto::base::budget::word;
+use killcord_proto::base::text::at_line;
 use killcord_proto::base::time::parse_duration;
 use killcord_proto::controller::notifications::Topic;
 use parking_lot::Mutex;
@@ -66,12 +67,7 @@ pub(super) enum Kind {
 
 impl Recipients {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let at = |offset: usize, why: &str| {
-            format!(
-                "line {}: {why}",
-                1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
-            )
-        };
+        let at = |offset: usize, why: &str| at_line(text, offset, why);
         let file: File = toml::from_str(text).map_err(|error| {
             // A message about a value's type would quote the value.
             let why = if error.message().contains('"') {

@@ -116,16 +116,19 @@ impl Meter {
     }
 
     fn usage(&self) -> Usage {
-        let (reserved, Reading { usage, is_final, seen, .. }) = (self.call.most, &self.reading);
-        match (&self.reply, *usage) {
-            (Reply::Free, _) => Usage::default(),
-            (_, Some(reported)) if self.is_finished || *is_final => reported,
-            // The model is taken to have stopped where its stream was cut.
-            (Reply::Events, so_far) if !self.is_finished => {
+        let (reserved, Reading { usage, is_final, has_failed, seen, .. }) =
+            (self.call.most, &self.reading);
+        let is_whole = (self.is_finished || *is_final) && !has_failed;
+        let is_stream = matches!(self.reply, Reply::Events) || self.call.streams;
+        match *usage {
+            _ if matches!(self.reply, Reply::Free) => Usage::default(),
+            Some(reported) if is_whole => reported,
+            None if !self.call.generates || (*has_failed && *seen == 0) => Usage::default(),
+            // The model is taken to have stopped where its stream did.
+            so_far if is_stream && !is_whole => {
                 let so_far = so_far.unwrap_or(Usage { output: 0, ..reserved });
                 Usage { output: so_far.output.max(*seen), ..so_far }
             }
-            _ if self.call.model.is_none() => Usage::default(),
             _ => Usage { output: reserved.output.max(*seen), ..reserved },
         }
     }

@@ -5,19 +5,14 @@ use killcord_proto::base::text;
 use parking_lot::Mutex;
 use regex_lite::Regex;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use std::collections::HashMap;
 
 use super::usage::Usage;
 
 /// For a model that the file lacks. It is meant to be dear, so that the bound errs on the safe side.
-const UNKNOWN: Rates = Rates {
-    input_mtok: Some(Rate::Flat(15.0)),
-    output_mtok: Some(Rate::Flat(75.0)),
-    cache_read_mtok: None,
-    cache_write_mtok: None,
-    cache_write_1h_mtok: None,
-    requests_kcount: None,
-};
+const UNKNOWN_INPUT: f64 = 15.0;
+const UNKNOWN_OUTPUT: f64 = 75.0;
 const REMEMBERED_MODELS: usize = 1000;
 const NAME_BYTES: usize = 200;
 
@@ -73,10 +68,10 @@ impl Clause {
     /// `name` is in lower case.
     fn matches(&self, name: &str) -> bool {
         match self {
-            Self::Equals(text) => name == text.to_lowercase(),
-            Self::StartsWith(text) => name.starts_with(&text.to_lowercase()),
-            Self::EndsWith(text) => name.ends_with(&text.to_lowercase()),
-            Self::Contains(text) => name.contains(&text.to_lowercase()),
+            Self::Equals(text) => name == text.trim().to_lowercase(),
+            Self::StartsWith(text) => name.starts_with(&text.trim().to_lowercase()),
+            Self::EndsWith(text) => name.ends_with(&text.trim().to_lowercase()),
+            Self::Contains(text) => name.contains(&text.trim().to_lowercase()),
             Self::Regex(Pattern(regex)) => regex.as_ref().is_some_and(|it| it.is_match(name)),
             Self::Or(clauses) => clauses.iter().any(|it| it.matches(name)),
             Self::And(clauses) => clauses.iter().all(|it| it.matches(name)),
@@ -85,7 +80,7 @@ impl Clause {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "prices, or a list of prices with constraints")]
+#[serde(untagged, expecting = "prices of zero or more, or a list of them with constraints")]
 enum Schedule {
     Changing(Vec<Conditional>),
     Fixed(Box<Rates>),
@@ -132,7 +127,7 @@ impl Schedule {
 }
 
 /// In dollars for a million tokens, or for a thousand requests.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Rates {
     input_mtok: Option<Rate>,
     output_mtok: Option<Rate>,
@@ -140,15 +135,18 @@ struct Rates {
     cache_write_mtok: Option<Rate>,
     cache_write_1h_mtok: Option<Rate>,
     requests_kcount: Option<Rate>,
+    /// For audio, images and tools, or else misspelt.
+    #[serde(flatten)]
+    others: HashMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Rate {
-    Flat(f64),
+    Flat(Price),
     /// The tier that the whole input reaches applies to every token.
     Tiered {
-        base: f64,
+        base: Price,
         tiers: Vec<Tier>,
     },
 }
@@ -156,28 +154,46 @@ enum Rate {
 #[derive(Deserialize)]
 struct Tier {
     start: u64,
-    price: f64,
+    price: Price,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+struct Price(f64);
+
+impl TryFrom<f64> for Price {
+    type Error = &'static str;
+
+    fn try_from(price: f64) -> Result<Self, Self::Error> {
+        if price >= 0.0 { Ok(Self(price)) } else { Err("a price is below zero") }
+    }
 }
 
 impl Rates {
-    fn cost(&self, usage: &Usage) -> f64 {
+    /// A price that is left out is zero, unless another key may have been meant for it.
+    fn is_doubtful(&self) -> bool {
+        !self.others.is_empty() && (self.input_mtok.is_none() || self.output_mtok.is_none())
+    }
+
+    fn cost(&self, usage: &Usage, is_doubtful: bool) -> f64 {
+        let missing = |unknown: f64| if is_doubtful { unknown } else { 0.0 };
         let rate = |rate: &Option<Rate>| {
             rate.as_ref().map(|rate| match rate {
-                Rate::Flat(price) => *price,
+                Rate::Flat(price) => price.0,
                 Rate::Tiered { base, tiers } => {
                     let reached = tiers.iter().filter(|tier| usage.all_input() > tier.start);
-                    reached.max_by_key(|tier| tier.start).map_or(*base, |tier| tier.price)
+                    reached.max_by_key(|tier| tier.start).map_or(base.0, |tier| tier.price.0)
                 }
             })
         };
-        let input = rate(&self.input_mtok).unwrap_or(0.0);
+        let input = rate(&self.input_mtok).unwrap_or(missing(UNKNOWN_INPUT));
         let write = rate(&self.cache_write_mtok).unwrap_or(input);
         let parts = [
             (usage.input, input),
             (usage.cache_read, rate(&self.cache_read_mtok).unwrap_or(input)),
             (usage.cache_write, write),
             (usage.cache_write_1h, rate(&self.cache_write_1h_mtok).unwrap_or(write)),
-            (usage.output, rate(&self.output_mtok).unwrap_or(0.0)),
+            (usage.output, rate(&self.output_mtok).unwrap_or(missing(UNKNOWN_OUTPUT))),
         ];
         let tokens: f64 = parts.into_iter().map(|(tokens, rate)| tokens as f64 * rate / 1e6).sum();
         tokens + rate(&self.requests_kcount).unwrap_or(0.0) / 1e3
@@ -203,13 +219,14 @@ impl Prices {
         if usage.tokens() == 0 {
             return 0.0;
         }
-        let model = names
-            .find_map(|name| self.find(origin, name))
-            .map(|(provider, model)| &self.providers[provider].models[model]);
-        model
-            .and_then(|model| model.prices.at(&linux::now().wall.to_string()))
-            .unwrap_or(&UNKNOWN)
-            .cost(usage)
+        match names.find_map(|name| self.rates(self.find(origin, name)?)) {
+            Some(rates) => rates.cost(usage, rates.is_doubtful()),
+            None => Rates::default().cost(usage, true),
+        }
+    }
+
+    fn rates(&self, (provider, model): Position) -> Option<&Rates> {
+        self.providers[provider].models[model].prices.at(&linux::now().wall.to_string())
     }
 
     fn find(&self, origin: &str, name: &str) -> Option<Position> {
@@ -218,8 +235,8 @@ impl Prices {
             return *known;
         }
         let position = self.search(origin, &key.1);
-        if position.is_none() {
-            tracing::warn!(model = %text::Plain(&key.1), "--prices has no price for this model; a budget in usd counts $15 for a million tokens in, and $75 out");
+        if position.and_then(|it| self.rates(it)).is_none_or(Rates::is_doubtful) {
+            tracing::warn!(model = %text::Plain(&key.1), "--prices lacks input_mtok or output_mtok for this model; a budget in usd takes them to be $15 and $75");
         }
         let mut found = self.found.lock();
         if found.len() == REMEMBERED_MODELS {

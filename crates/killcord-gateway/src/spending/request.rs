@@ -7,6 +7,8 @@ use bytes::Bytes;
 use http::header;
 use http::request::Parts;
 use killcord_proto::base::budget::Spend;
+use memchr::memmem;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
@@ -14,6 +16,8 @@ use super::usage::Usage;
 use super::{Prices, in_both_units};
 use crate::route::Route;
 
+const GENERATING: [&str; 5] =
+    ["/completions", "/responses", "/messages", ":generateContent", ":streamGenerateContent"];
 /// Reserved for the reply to a request that sets no limit of its own.
 const DEFAULT_OUTPUT: u64 = 4096;
 const BYTES_PER_TOKEN: usize = 3;
@@ -25,7 +29,10 @@ const LONGEST_OPTION: usize = 64 << 10;
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 pub(crate) struct ModelCall {
-    pub(super) model: Option<String>,
+    model: Option<String>,
+    /// It asks a model to write, and so costs something even if its reply does not say what.
+    pub(super) generates: bool,
+    pub(super) streams: bool,
     pub(super) most: Usage,
     /// The gateway has asked for a stream's usage, and the caller has not.
     pub(super) has_added_usage: bool,
@@ -39,51 +46,32 @@ fn option(fields: &Fields, name: &str) -> Value {
 }
 
 impl ModelCall {
-    /// Returns the body to send. One that is not JSON is sent as it is.
+    /// Gives none if the request is no call to a model. Also returns the body to send.
     pub fn read(
         head: &mut Parts,
         body: Bytes,
         route: &Route,
         prices: &Arc<Prices>,
-    ) -> (Self, Bytes) {
+    ) -> (Option<Self>, Bytes) {
         let (fields, path) =
             (serde_json::from_slice::<Fields>(&body).unwrap_or_default(), head.uri.path());
         // Gemini has it in the path.
         let in_path = || Some(path.rsplit_once("/models/")?.1.split_once(':')?.0.to_owned());
         let model = option(&fields, "model").as_str().map(String::from).or_else(in_path);
-        let gemini = option(&fields, "generationConfig");
-        let limits = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
-            .map(|name| option(&fields, name));
-        let limit =
-            limits.iter().chain([&gemini["maxOutputTokens"]]).filter_map(Value::as_u64).max();
-        let choices =
-            option(&fields, "n").as_u64().or(gemini["candidateCount"].as_u64()).unwrap_or(1);
-        let has_output = model.is_some()
-            && !path
-                .to_ascii_lowercase()
-                .rsplit(['/', ':'])
-                .take(1)
-                .any(|call| call.contains("embed"));
-        let output = if has_output {
-            limit.unwrap_or(DEFAULT_OUTPUT).saturating_mul(choices.max(1))
-        } else {
-            0
-        };
-        let text: usize = body
-            .split(|byte| b" \"".contains(byte))
-            .map(|word| word.len().min(LONGEST_WORD) + 1)
-            .sum();
+        let generates = GENERATING.iter().any(|end| path.trim_end_matches('/').ends_with(end));
+        if model.is_none() && !generates {
+            return (None, body);
+        }
+        let streams = option(&fields, "stream") == true || path.ends_with(":streamGenerateContent");
         let most =
-            Usage { input: text.div_ceil(BYTES_PER_TOKEN) as u64, output, ..Usage::default() };
+            Usage { output: if generates { most_output(&fields) } else { 0 }, ..most_input(&body) };
 
         let with_usage = path.ends_with("/completions").then(|| asking_for_usage(fields)).flatten();
         let has_added_usage = with_usage.is_some();
         let body = with_usage.map_or(body.clone(), Bytes::from);
         head.headers.insert(header::CONTENT_LENGTH, body.len().into());
-        (
-            Self { model, most, has_added_usage, origin: route.origin(), prices: prices.clone() },
-            body,
-        )
+        let (origin, prices) = (route.origin(), prices.clone());
+        (Some(Self { model, generates, streams, most, has_added_usage, origin, prices }), body)
     }
 
     pub fn estimates(&self) -> [Spend; 2] {
@@ -94,6 +82,36 @@ impl ModelCall {
     pub(super) fn cost(&self, replied_as: Option<&str>, usage: &Usage) -> f64 {
         self.prices.cost(&self.origin, replied_as.into_iter().chain(self.model.as_deref()), usage)
     }
+}
+
+/// Input that may be written to a cache is reserved at that price, which is higher.
+fn most_input(body: &[u8]) -> Usage {
+    let words = body.split(|byte| b" \"".contains(byte));
+    let bytes: usize = words.map(|word| word.len().min(LONGEST_WORD) + 1).sum();
+    let (tokens, has) = (bytes.div_ceil(BYTES_PER_TOKEN) as u64, |text: &str| {
+        memmem::find(body, text.as_bytes()).is_some()
+    });
+    match has("\"cache_control\"") {
+        true if has("\"1h\"") => Usage { cache_write_1h: tokens, ..Usage::default() },
+        true => Usage { cache_write: tokens, ..Usage::default() },
+        false => Usage { input: tokens, ..Usage::default() },
+    }
+}
+
+fn most_output(fields: &Fields) -> u64 {
+    let gemini = option(fields, "generationConfig");
+    let limits = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
+        .map(|name| option(fields, name));
+    let limit = limits.iter().chain([&gemini["maxOutputTokens"]]).filter_map(Value::as_u64).max();
+    let counts = [&option(fields, "n"), &option(fields, "best_of"), &gemini["candidateCount"]];
+    let choices = counts.into_iter().filter_map(Value::as_u64).fold(1, u64::max);
+    // A list of numbers is one prompt, in tokens.
+    let prompts = fields
+        .get("prompt")
+        .filter(|raw| raw.get().contains('"') || raw.get().matches('[').count() > 1);
+    let prompts = prompts.and_then(|raw| serde_json::from_str::<Vec<IgnoredAny>>(raw.get()).ok());
+    let replies = choices.saturating_mul(prompts.map_or(1, |all| all.len() as u64));
+    limit.unwrap_or(DEFAULT_OUTPUT).saturating_mul(replies)
 }
 
 /// OpenAI's chat streams report their usage only if they are asked to.

@@ -1,6 +1,7 @@
 //! The tokens that OpenAI, Anthropic and Gemini report, in a reply or along a stream.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
@@ -45,6 +46,9 @@ impl Usage {
         let input = either(["/prompt_tokens", "/input_tokens"])
             .max(sum(&["/promptTokenCount", "/toolUsePromptTokenCount"]));
         let cache_write_1h = sum(&["/cache_creation/ephemeral_1h_input_tokens"]);
+        // Some services that speak OpenAI's language leave reasoning out of all but the total.
+        let beyond_prompt =
+            if input > 0 { sum(&["/total_tokens"]).saturating_sub(input) } else { 0 };
         Self {
             input: input.saturating_sub(read_inside).saturating_sub(written_inside),
             cache_read: read_inside.max(sum(&["/cache_read_input_tokens"])),
@@ -52,7 +56,8 @@ impl Usage {
                 .max(sum(&["/cache_creation_input_tokens"]).saturating_sub(cache_write_1h)),
             cache_write_1h,
             output: either(["/completion_tokens", "/output_tokens"])
-                .max(sum(&["/candidatesTokenCount", "/thoughtsTokenCount"])),
+                .max(sum(&["/candidatesTokenCount", "/thoughtsTokenCount"]))
+                .max(beyond_prompt),
         }
     }
 }
@@ -69,15 +74,40 @@ struct Piece<'a> {
     /// Anthropic's first event and OpenAI's Responses wrap a reply in one of these.
     message: Option<&'a RawValue>,
     response: Option<&'a RawValue>,
-    delta: Option<&'a RawValue>,
-    choices: Option<Vec<Choice<'a>>>,
-    candidates: Option<&'a RawValue>,
+    error: Option<IgnoredAny>,
+    delta: Option<Value>,
+    choices: Option<Vec<Choice>>,
+    candidates: Option<Value>,
 }
 
 #[derive(Deserialize)]
-struct Choice<'a> {
-    #[serde(borrow, alias = "text")]
-    delta: Option<&'a RawValue>,
+struct Choice {
+    #[serde(alias = "text")]
+    delta: Option<Value>,
+}
+
+/// The bytes of what the model wrote, without the labels around it.
+fn written_bytes(delta: &Value) -> usize {
+    const LABELS: [&str; 8] = [
+        "type",
+        "role",
+        "id",
+        "signature",
+        "thoughtSignature",
+        "stop_reason",
+        "finishReason",
+        "data",
+    ];
+    match delta {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(written_bytes).sum(),
+        Value::Object(fields) => fields
+            .iter()
+            .filter(|(name, _)| !LABELS.contains(&name.as_str()))
+            .map(|(_, it)| written_bytes(it))
+            .sum(),
+        _ => 0,
+    }
 }
 
 /// What a reply has said so far.
@@ -87,6 +117,8 @@ pub(super) struct Reading {
     pub usage: Option<Usage>,
     /// A caller may hang up after the last event, and before the stream's end.
     pub is_final: bool,
+    /// An event has reported an error.
+    pub has_failed: bool,
     pub model: Option<String>,
     /// An estimate of the output that has passed.
     pub seen: u64,
@@ -95,30 +127,23 @@ pub(super) struct Reading {
 impl Reading {
     /// Returns whether it was an event of OpenAI's that holds nothing but usage.
     pub fn take(&mut self, json: &[u8]) -> bool {
-        const WRAPPING_BYTES: usize = 16;
         const BYTES_PER_TOKEN: usize = 4;
         let Ok(piece) = serde_json::from_slice::<Piece>(json) else { return false };
         for inner in piece.message.into_iter().chain(piece.response) {
             let Piece { model, usage, .. } = serde_json::from_str(inner.get()).unwrap_or_default();
             self.note(model, usage);
         }
-        let deltas = piece.choices.iter().flatten().filter_map(|choice| choice.delta);
-        for text in
-            deltas.chain(piece.delta).chain(piece.candidates.filter(|_| piece.usage.is_none()))
-        {
-            self.seen +=
-                (text.get().len().saturating_sub(WRAPPING_BYTES) / BYTES_PER_TOKEN).max(1) as u64;
-        }
+        let deltas = piece.choices.iter().flatten().flat_map(|choice| &choice.delta);
+        let deltas = deltas.chain(&piece.delta).chain(&piece.candidates);
+        self.seen +=
+            deltas.map(|it| written_bytes(it).div_ceil(BYTES_PER_TOKEN) as u64).sum::<u64>();
+        self.has_failed |=
+            piece.error.is_some() || matches!(piece.r#type, Some("error" | "response.failed"));
         let is_only_usage = piece.usage.is_some() && piece.choices.is_some_and(|it| it.is_empty());
         self.is_final |= is_only_usage
             || matches!(
                 piece.r#type,
-                Some(
-                    "message_delta"
-                        | "response.completed"
-                        | "response.incomplete"
-                        | "response.failed"
-                )
+                Some("message_delta" | "response.completed" | "response.incomplete")
             );
         self.note(piece.model, piece.usage);
         is_only_usage

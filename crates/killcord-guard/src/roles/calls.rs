@@ -17,14 +17,15 @@ pub struct Call<'a> {
     pub place: Place,
     pub spend: &'a [Spend],
     pub outer: Option<&'a Action>,
+    pub layer: u32,
     pub is_paid: bool,
 }
 
 impl Call<'_> {
     fn for_machine(&self, grant: &Grant) -> worker::Call<'_> {
-        let Self { place, spend, outer, is_paid } = *self;
+        let Self { place, spend, outer, layer, is_paid } = *self;
         let outer = outer.filter(|it| Arc::ptr_eq(it.grant.keep_open(), grant.keep_open()));
-        worker::Call { place, spend, outer: outer.map(|it| it.id), is_paid }
+        worker::Call { place, spend, outer: outer.map(|it| it.id), layer, is_paid }
     }
 
     /// For a call with no estimates.

@@ -145,6 +145,12 @@ impl HostedGuard {
         }
     }
 
+    /// Completes once the store has all that was spent. See [`Worker::close_budgets`].
+    pub async fn close_budgets(&self) {
+        _ = self.shared().with(|worker| worker.close_budgets(boot_time()));
+        _ = self.observe_until(Worker::has_reported_spending).await;
+    }
+
     /// For a process that is about to end. See [`Worker::leave_at_exit`].
     pub fn leave_at_exit(guards: &[Self], limit: Duration) {
         let mut farewells = Vec::new();

@@ -85,7 +85,9 @@ fn short_of(scope: &Scope, shortage: Option<Shortage>) -> String {
         None => format!("has yet to give this worker an allowance for {scope}"),
         Some(Shortage::Spent) => format!("has too little left for {scope} in this window"),
         Some(Shortage::TiedUp) => {
-            format!("has the rest for {scope} tied up, in running calls or at other workers")
+            format!(
+                "has the rest for {scope} tied up in running calls, or at workers that hold it or have died"
+            )
         }
         Some(Shortage::LostHistory) => "is held until it is reset, since history was lost".into(),
     }

@@ -9,6 +9,11 @@ pub fn cut(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
+/// An error about the place in a file that is at this offset.
+pub fn at_line(text: &str, offset: usize, why: &str) -> String {
+    format!("line {}: {why}", 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count())
+}
+
 pub fn reason_was_cut() -> String {
     format!("the reason was cut to its limit of {} bytes", limits::REASON_BYTES)
 }

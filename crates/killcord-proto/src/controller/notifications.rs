@@ -79,7 +79,8 @@ pub struct Notification {
     pub budget: Option<String>,
     /// As it stood when this was sent.
     pub verdict: Option<VerdictState>,
-    /// What it is about. A stop's notifications share one, and a resume has those that it ends.
+    /// What it is about. A stop's notifications share one, as do a count's warnings, and a resume has
+    /// those that it ends.
     pub incidents: Vec<String>,
 }
 
@@ -118,7 +119,10 @@ impl Notification {
             }
             Event::Stop { scope, .. } => (Topic::Stop, Some(scope.clone())),
             Event::Pause { scope, .. } => (Topic::Pause, Some(scope.clone())),
-            Event::BudgetWarning { scope, .. } => (Topic::Budget, Some(scope.clone())),
+            Event::BudgetWarning { name, scope, .. } => {
+                incidents = vec![id_of(Digest::of(format!("{name} {scope}")))];
+                (Topic::Budget, Some(scope.clone()))
+            }
             Event::Resume { lifts } => {
                 let mut cursor = state.ledger.cursor();
                 let lifted = Vec::from_iter(lifts.iter().filter_map(|epoch| cursor.get(*epoch)));

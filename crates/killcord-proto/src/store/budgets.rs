@@ -83,7 +83,7 @@ pub enum Warning {
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::NearlySpent => "is at 80%",
+            Self::NearlySpent => "has reached 80%",
             Self::Spent => "is spent",
             Self::TiedUp => "has its rest tied up",
             Self::LostHistory => "is held until it is reset",

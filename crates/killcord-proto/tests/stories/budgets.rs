@@ -359,15 +359,18 @@ fn spent(fleet: &mut Fleet) -> f64 {
 fn layers_around_one_call_count_once_and_each_further_call_inside_counts() {
     let mut fleet = under(100, Then::Wait, &["a"]);
     let mut inside =
-        |outer| call(&mut fleet, Call { outer, ..Call::default() }).ok().map(|(action, _)| action);
-    let outer = inside(None);
-    let middle = inside(outer);
-    inside(middle);
-    for _retry in 0..2 {
-        let middle = inside(outer);
-        inside(middle);
+        |outer, layer| Some(call(&mut fleet, Call { outer, layer, ..Call::default() }).unwrap().0);
+    let outer = inside(None, 1);
+    for _try in 0..3 {
+        let middle = inside(outer, 2);
+        inside(middle, 3);
     }
-    assert_eq!(spent(&mut fleet), 3.0);
+    let mut recursing = None;
+    for _try in 0..4 {
+        let wrapper = inside(recursing, 1);
+        recursing = inside(wrapper, 2);
+    }
+    assert_eq!(spent(&mut fleet), 3.0 + 4.0);
 }
 
 #[test]

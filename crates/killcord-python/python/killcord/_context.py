@@ -210,7 +210,8 @@ def background() -> Iterator[None]:
 
 
 def tool_action(grant: Grant, name: str, wait: float | None) -> Action:
-    return grant.derive(f"tools/{segment(name)}").action(name, wait=wait)
+    action = grant.derive(f"tools/{segment(name)}").action(name, wait=wait)
+    return action._of_layer(id(sys._getframe(1).f_code))
 
 
 def unavailable(name: str, error: BaseException) -> str | None:

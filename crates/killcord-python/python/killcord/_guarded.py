@@ -33,6 +33,8 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
         inner = inspect.unwrap(function), type(function).__call__
         looks_async = any(map(inspect.iscoroutinefunction, inner))
 
+        layer = _layer_of(function)
+
         def own_grant() -> Grant:
             return current() if scope is None else current().derive(scope)
 
@@ -41,7 +43,7 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
             grant = None if yields and current_grant() is None else own_grant()
 
             def action() -> Action:
-                return (grant or own_grant()).action(label, wait=wait)
+                return (grant or own_grant()).action(label, wait=wait)._of_layer(layer)
 
             if yields:
                 return _guard_result(function(*args, **kwargs), action)
@@ -55,11 +57,13 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
 
         async def acall(*args: Any, **kwargs: Any) -> Any:
             grant = own_grant()
-            async with grant.action(label, wait=wait):
+            async with grant.action(label, wait=wait)._of_layer(layer):
                 result = await function(*args, **kwargs)
             if inspect.isawaitable(result):
                 return result
-            return _guard_result(result, lambda: grant.action(label, wait=wait)._paid())
+            return _guard_result(
+                result, lambda: grant.action(label, wait=wait)._of_layer(layer)._paid()
+            )
 
         return cast(
             F, functools.wraps(function)(acall if inspect.iscoroutinefunction(function) else call)
@@ -68,10 +72,18 @@ def guarded(scope: F | str | None = None, /, *, wait: float | None = None) -> F 
     return decorate
 
 
+def _layer_of(function: Callable[..., Any]) -> int:
+    """The same for each function that one `def` makes, and different for each decorator on it."""
+    inner, depth = inspect.unwrap(function), 0
+    while function is not inner:
+        function, depth = cast(Any, function).__wrapped__, depth + 1
+    return hash((id(getattr(inner, "__code__", inner)), depth))
+
+
 def _would_hold_a_loop(grant: Grant) -> bool:
     try:
         grant.check()
-        may_wait = grant._has_budgets()
+        may_wait = grant._may_be_counted()
     except Held:
         may_wait = True
     return (

@@ -298,8 +298,9 @@ fn place_trip(
     let (scope, name) = (scope_of(budget, &account.id), &budget.name);
     let id =
         format!("budget-{name}-{}-{}-{}", account.version, account.window, account.id.key()).into();
+    let asked = if account.spent < budget.limit { format!("{needs} more") } else { "more".into() };
     let why = format!(
-        "the budget {name} allows {} on {}; {} was spent, and {needs} more was asked for",
+        "the budget {name} allows {} on {}; {} was spent, and {asked} was asked for",
         budget.rate(),
         budget.scope,
         account.spent

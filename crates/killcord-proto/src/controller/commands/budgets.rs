@@ -100,6 +100,9 @@ pub(super) fn reset(
         }
         Some(scope) => {
             let id = AccountId { budget: stored.id, child: child_named(&stored.budget, scope)? };
+            if draft.state.budgets.stored_window(id.key()) < Some(stored.window) {
+                return Err(Code::NotFound.because(format!("{scope} has spent none of `{name}` in this window; `killcord budget list {name}` shows who has")));
+            }
             stored.last_window = stored.last_window.next();
             let (window, version) = (stored.last_window, stored.version);
             let (spent, lost) = (Amount::ZERO, Amount::ZERO);

@@ -64,7 +64,7 @@ impl Reader<'_> {
             counts_total: accounts.len(),
             unbound_total: unbound.len(),
             unbound: unbound.into_iter().take(most).collect(),
-            warnings: warnings(stored, &entries),
+            warnings: warnings(stored, &entries, accounts.is_empty()),
         }
     }
 }
@@ -84,7 +84,7 @@ fn why_unbound(budget: &Budget, entry: &Entry) -> Option<&'static str> {
     }
 }
 
-fn warnings(stored: &StoredBudget, concerned: &[&Entry]) -> Vec<String> {
+fn warnings(stored: &StoredBudget, concerned: &[&Entry], is_unspent: bool) -> Vec<String> {
     let Budget { name, scope, unit, at, .. } = &*stored.budget;
     let has_gateway = concerned.iter().any(|entry| entry.spec.gateway);
     let has_library = concerned.iter().any(|it| !it.spec.gateway && it.why_unbound().is_none());
@@ -98,6 +98,14 @@ fn warnings(stored: &StoredBudget, concerned: &[&Entry]) -> Vec<String> {
         warnings.push(format!("no worker has or watches {scope} at present; check the scope"));
     } else if !has_gateway && ([TOKENS, USD].contains(&&**unit) || *at == Some(Place::Gateway)) {
         warnings.push(format!("no gateway serves {scope} at present, so none is counting {unit}"));
+    } else if is_unspent && **unit != *ACTIONS && ![TOKENS, USD].contains(&&**unit) {
+        warnings.push(format!("nothing has spent `{unit}` in this window. Only a program that names it in `spend` does; Killcord's own units are actions, tokens and usd"));
+    } else if at.is_some_and(|at| at != Place::Gateway)
+        && (!has_library || [TOKENS, USD].contains(&&**unit))
+    {
+        warnings.push(format!(
+            "no guard but a gateway's is known to spend {unit} here, and `--at` leaves gateways out"
+        ));
     } else if has_gateway && has_library && at.is_none() && **unit == *ACTIONS {
         warnings.push("a call that passes both a program's guard and a gateway counts twice; `--at caller` or `--at gateway` says where to count it".into());
     }

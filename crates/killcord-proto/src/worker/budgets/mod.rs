@@ -4,6 +4,7 @@ mod purse;
 mod statements;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use self::purse::Purse;
@@ -30,6 +31,8 @@ pub struct Call<'a> {
     pub spend: &'a [Spend],
     /// The action that it is inside, which may be a layer around the same call.
     pub outer: Option<ActionId>,
+    /// Which piece of code begins it. A call that comes round to the same layer is another call.
+    pub layer: u32,
     /// It goes on with a call that an earlier action has paid for.
     pub is_paid: bool,
 }
@@ -57,6 +60,16 @@ pub(super) struct Credit {
     /// The end of the window in which it was paid.
     until: BootTime,
     version: u64,
+    /// The layers that share this payment, of which there are only so many.
+    layers: [Option<NonZeroU32>; 5],
+}
+
+impl Credit {
+    fn shared_with(mut self, layer: u32) -> Option<Self> {
+        let layer = Some(NonZeroU32::new(layer).unwrap_or(NonZeroU32::MAX));
+        let place = self.layers.iter().position(|it| it.is_none() || *it == layer)?;
+        std::mem::replace(&mut self.layers[place], layer).is_none().then_some(self)
+    }
 }
 
 /// What was set aside for an action whose cost was not known. It must be given to [`Worker::settle`].
@@ -102,6 +115,8 @@ pub(super) struct Budgets {
     tick_at: BootTime,
     /// The host's waiting actions are woken then, and ask again.
     retries: BTreeSet<BootTime>,
+    /// The process is about to end, so nothing more is spent or asked for.
+    is_closed: bool,
 }
 
 fn account(budget: Epoch, child: &str) -> AccountId {
@@ -111,7 +126,9 @@ fn account(budget: Epoch, child: &str) -> AccountId {
 /// Whether two nested actions are one call, as far as this count can tell.
 fn is_same_call(budget: &Budget, child: &str, outer: &Grant, inner: &Grant) -> bool {
     let mut children = budget.children(outer);
-    budget.counted_scopes(outer).eq(budget.counted_scopes(inner))
+    budget
+        .counted_scopes(inner)
+        .all(|it| budget.counted_scopes(outer).any(|around| around.covers(it)))
         && if child == SHARED { children.next().is_none() } else { children.any(|it| it == child) }
 }
 
@@ -240,6 +257,17 @@ impl Worker {
         !self.budgets.is_empty()
     }
 
+    /// Whether it has lately spent, and so may hold an allowance or have something to report.
+    pub fn is_spending(&self) -> bool {
+        self.budgets.purses > 0
+    }
+
+    /// For a process that a signal is about to end. It gives everything back, and later actions wait.
+    pub fn close_budgets(&mut self, now: BootTime) {
+        self.budgets.is_closed = true;
+        self.budgets.give_back(now);
+    }
+
     /// A worker that fails open is not bound in a lapse, and an observer never is.
     fn is_bound(&self, now: BootTime) -> bool {
         self.spec.mode.obeys() && self.has_lease(now)
@@ -254,7 +282,8 @@ impl Worker {
         now: BootTime,
         suffices: impl Fn(&Purse, Waiting) -> bool,
     ) -> Result<(), Refusal> {
-        let (lease, mut refusal) = (self.spec.lease(), None::<Refusal>);
+        let (lease, is_closed, mut refusal) =
+            (self.spec.lease(), self.budgets.is_closed, None::<Refusal>);
         self.budgets.each_touched(
             grant,
             call,
@@ -263,6 +292,7 @@ impl Worker {
             |Touch { account, budget, purse, amount }| {
                 let (shortage, is_brief) = match purse {
                     _ if !budget.limits() => return,
+                    _ if is_closed => (None, true),
                     Some(purse) if suffices(purse, amount) => return,
                     Some(purse) => purse.wait(amount, lease, now),
                     None => (None, false),
@@ -293,6 +323,8 @@ impl Worker {
         let outer = call.outer.filter(|_| !call.says_how_many_actions());
         let credit = outer.and_then(|outer| self.actions.credit(outer));
         let credit = credit.filter(|(_, credit)| credit.version == version && now < credit.until);
+        let credit =
+            credit.and_then(|(grant, credit)| Some((grant, credit.shared_with(call.layer)?)));
         let (outer_grant, outer_credit) =
             credit.map(|(grant, credit)| (grant.clone(), credit)).unzip();
         if is_bound {
@@ -328,9 +360,10 @@ impl Worker {
             });
         if let Some((outer, credit)) = outer.zip(outer_credit).filter(|_| is_credited) {
             self.actions.use_credit(outer);
-            until = until.min(credit.until);
+            return Ok((Credit { until: until.min(credit.until), ..credit }, reservation));
         }
-        Ok((Credit { until, version }, reservation))
+        let own = Credit { until, version, layers: Default::default() }.shared_with(call.layer);
+        Ok((own.unwrap_or_default(), reservation))
     }
 
     /// The check, and an allowance for one action, which is set aside for a caller that is about to begin.
