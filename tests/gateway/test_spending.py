@@ -297,3 +297,14 @@ def test_a_mistaken_price_or_unit_does_not_pass_in_silence(start, key, processes
     assert "zero or more" in killcord_command(
         "gateway", "--upstream", url, "--prices", bad, status=1
     )
+
+
+def test_of_mcps_messages_only_a_tools_call_counts(gateway, upstream, key):
+    url = gateway("--upstream", upstream.url, "--mcp").url
+    set_budget("b", "prod", 2, "stop", "--at", "gateway")
+
+    def send(method):
+        message = {"id": 1, "method": method, "params": {"name": "email"}}
+        return httpx.post(f"{url}/rpc", json=message, headers={"x-api-key": key}).status_code
+
+    assert [send(method) for method in ["tools/list", "tools/call"] * 3] == [200] * 5 + [403]

@@ -201,3 +201,16 @@ fn an_old_guard_obeys_a_stop_by_name_and_its_replica_goes_on() {
     command(&lab, Old, "status").run().exits(0).prints("@worker/bad");
     command(&lab, Old, "log").run().exits(0);
 }
+
+#[test]
+fn an_old_guard_is_named_beside_a_budget_and_still_obeys_a_stop() {
+    let lab = Lab::new();
+    let gateway =
+        format!("gateway --name old --listen {} --upstream http://{}", lab.at(7118), lab.at(9));
+    let _gateway = listening(command(&lab, Old, &gateway));
+    lab.kc("budget set b --scope models --limit 1 --per 1h --then stop")
+        .exits(0)
+        .prints("too old to count budgets");
+    lab.kc("stop models --allow-unmatched").exits(0).prints("1 of 1 worker confirmed");
+    command(&lab, Old, "log").run().exits(0).prints("budget_set");
+}

@@ -92,6 +92,11 @@ impl Grant {
         &self.scopes
     }
 
+    /// No other grant can have it while a copy of this one is kept.
+    pub(crate) fn address(&self) -> usize {
+        self.scopes.as_ptr().addr()
+    }
+
     pub(crate) fn newest_epoch(&self) -> Epoch {
         self.scopes.iter().map(|(_, epoch)| *epoch).max().unwrap_or_default()
     }

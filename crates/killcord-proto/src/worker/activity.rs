@@ -36,11 +36,6 @@ fn key<'a>(scopes: impl Iterator<Item = &'a Scope>, spec: &Spec) -> Key {
     Key::of(scopes.filter(|scope| !spec.scopes.contains(scope)).cloned())
 }
 
-/// No other grant can have it while a copy of this one is kept.
-fn address(grant: &Grant) -> usize {
-    grant.stamped_scopes().as_ptr().addr()
-}
-
 impl Activity {
     pub fn new() -> Self {
         let (recent, places, slot_end, stops, has_news, has_counted) = Default::default();
@@ -51,7 +46,7 @@ impl Activity {
     pub fn begun(&mut self, grant: &Grant, spec: &Spec, now: BootTime) {
         self.keep_time(spec, now);
         self.has_news = true;
-        match self.places.get(&address(grant)) {
+        match self.places.get(&grant.address()) {
             Some(&place) => self.recent[place].1 += 1,
             None => self.first_begun(grant, spec),
         }
@@ -63,7 +58,7 @@ impl Activity {
             self.flush(spec);
         }
         self.has_counted = true;
-        self.places.insert(address(grant), self.recent.len());
+        self.places.insert(grant.address(), self.recent.len());
         self.recent.push((grant.clone(), 1));
     }
 

@@ -1,17 +1,22 @@
 //! The bound, at the worker: an action begins only out of an allowance that is in hand.
 
+mod calls;
 mod purse;
+mod repeats;
 mod statements;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::num::NonZeroU32;
 use std::sync::Arc;
 
+pub use self::calls::Call;
+pub(super) use self::calls::Credit;
+use self::calls::is_same_call;
 use self::purse::Purse;
+use self::repeats::Repeats;
 use self::statements::Open;
-use super::{ActionId, Worker};
+use super::Worker;
 use crate::base::amount::Amount;
-use crate::base::budget::{ACTIONS, AccountId, Budget, Place, Spend};
+use crate::base::budget::{ACTIONS, AccountId, Budget, Spend};
 use crate::base::grant::Grant;
 use crate::base::ids::Epoch;
 use crate::base::limits;
@@ -22,55 +27,6 @@ use crate::wire::budgets::{Counting, Waiting};
 
 /// Stands for the count that grants with no child share. No child is the root.
 const SHARED: &str = "*";
-
-/// What budgets need to know of an action.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Call<'a> {
-    pub place: Place,
-    /// It spends one of `actions`, unless this says otherwise.
-    pub spend: &'a [Spend],
-    /// The action that it is inside, which may be a layer around the same call.
-    pub outer: Option<ActionId>,
-    /// Which piece of code begins it. A call that comes round to the same layer is another call.
-    pub layer: u32,
-    /// It goes on with a call that an earlier action has paid for.
-    pub is_paid: bool,
-}
-
-impl Call<'_> {
-    fn spend_of(&self, budget: &Budget) -> Option<Waiting> {
-        let (amount, is_estimate) = match self.spend.iter().find(|it| it.unit == budget.unit) {
-            Some(spend) => (spend.amount, spend.is_estimate),
-            None if *budget.unit == *ACTIONS => (Amount::ONE, false),
-            None => return None,
-        };
-        let is_counted =
-            budget.at.is_none_or(|at| at == self.place) && !amount.is_zero() && !self.is_paid;
-        is_counted.then_some(Waiting { amount, is_estimate, is_overdue: false })
-    }
-
-    fn says_how_many_actions(&self) -> bool {
-        self.spend.iter().any(|it| *it.unit == *ACTIONS)
-    }
-}
-
-/// What an action has paid, which the first action inside it need not pay again.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Credit {
-    /// The end of the window in which it was paid.
-    until: BootTime,
-    version: u64,
-    /// The layers that share this payment, of which there are only so many.
-    layers: [Option<NonZeroU32>; 5],
-}
-
-impl Credit {
-    fn shared_with(mut self, layer: u32) -> Option<Self> {
-        let layer = Some(NonZeroU32::new(layer).unwrap_or(NonZeroU32::MAX));
-        let place = self.layers.iter().position(|it| it.is_none() || *it == layer)?;
-        std::mem::replace(&mut self.layers[place], layer).is_none().then_some(self)
-    }
-}
 
 /// What was set aside for an action whose cost was not known. It must be given to [`Worker::settle`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -104,6 +60,7 @@ struct Counted {
 pub(super) struct Budgets {
     by_id: BTreeMap<Epoch, Counted>,
     purses: usize,
+    repeats: Repeats,
     /// Rises with each change to a budget.
     version: u64,
     /// How many ledgers this worker has left behind.
@@ -121,15 +78,6 @@ pub(super) struct Budgets {
 
 fn account(budget: Epoch, child: &str) -> AccountId {
     AccountId { budget, child: (child != SHARED).then(|| Scope::known(child)) }
-}
-
-/// Whether two nested actions are one call, as far as this count can tell.
-fn is_same_call(budget: &Budget, child: &str, outer: &Grant, inner: &Grant) -> bool {
-    let mut children = budget.children(outer);
-    budget
-        .counted_scopes(inner)
-        .all(|it| budget.counted_scopes(outer).any(|around| around.covers(it)))
-        && if child == SHARED { children.next().is_none() } else { children.any(|it| it == child) }
 }
 
 /// One count that an action touches.
@@ -226,6 +174,7 @@ impl Budgets {
     /// Once this is done nothing is spent under the old terms, which is what the worker's answer proves.
     pub fn on_notice(&mut self, name: &str, counting: Option<&Counting>, now: BootTime) {
         self.version += 1;
+        self.repeats.clear();
         self.by_id.retain(|id, counted| {
             let is_kept = *counted.budget.name != *name || counting.is_some_and(|it| it.id == *id);
             self.purses -= if is_kept { 0 } else { counted.purses.len() };
@@ -313,7 +262,26 @@ impl Worker {
     }
 
     /// Takes from every count that the call spends, or else from none.
+    #[inline]
     pub(super) fn spend(
+        &mut self,
+        grant: &Grant,
+        call: Call,
+        now: BootTime,
+    ) -> Result<(Credit, Reservation), Refusal> {
+        if call.is_plain()
+            && self.is_bound(now)
+            && let Some(until) = self.budgets.spend_again(grant, call.place, now)
+        {
+            return Ok((
+                Credit::new(until, self.budgets.version, call.layer),
+                Reservation::default(),
+            ));
+        }
+        self.spend_afresh(grant, call, now)
+    }
+
+    fn spend_afresh(
         &mut self,
         grant: &Grant,
         call: Call,
@@ -362,8 +330,10 @@ impl Worker {
             self.actions.use_credit(outer);
             return Ok((Credit { until: until.min(credit.until), ..credit }, reservation));
         }
-        let own = Credit { until, version, layers: Default::default() }.shared_with(call.layer);
-        Ok((own.unwrap_or_default(), reservation))
+        if call.is_plain() {
+            self.budgets.remember(grant, call, now);
+        }
+        Ok((Credit::new(until, version, call.layer), reservation))
     }
 
     /// The check, and an allowance for one action, which is set aside for a caller that is about to begin.

@@ -44,6 +44,7 @@ impl Budgets {
             return;
         }
         self.tick_at = now + lease / 5;
+        self.repeats.clear();
         // A reply needs its purses.
         let awaited = self.open.iter().flat_map(|open| &open.statement.lines);
         for account in Vec::from_iter(awaited.map(|line| line.account.clone())) {

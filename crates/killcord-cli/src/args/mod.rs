@@ -1,23 +1,22 @@
 //! The command line.
 
+mod budget;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use killcord::{Mode, Scope};
 use killcord_net::settings;
-use killcord_proto::base::amount::Amount;
-use killcord_proto::base::budget::{self, Place, Then};
 use killcord_proto::base::ids::Digest;
-use killcord_proto::base::period::Period;
 use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::base::time::{format_duration, parse_duration};
 use killcord_proto::base::{limits, named, text, ticket};
 use killcord_proto::store::tokens::token_name;
 use killcord_supervisor::Mechanism;
 
+pub use self::budget::{Budget, SetBudget};
 use crate::demo::part::Part;
 use crate::exit::Exit;
 
@@ -36,13 +35,6 @@ Exit status:
   4  only committed when the wait ended
   5  that --id names one that has since been lifted
   6  in force, but it matched nothing; check the scope";
-
-const BUDGET_STATUSES: &str = "\
-Exit status:
-  0  every worker that it can bind has confirmed
-  1  refused, or not known to be committed; it is safe to repeat
-  3  it binds, but the workers named have not confirmed
-  4  only committed when the wait ended";
 
 const RUN_STATUSES: &str = "\
 Exit status: the command's own, or
@@ -437,69 +429,6 @@ pub struct Top {
 }
 
 #[derive(Subcommand)]
-pub enum Budget {
-    /// Make a budget, or change one
-    #[command(after_help = BUDGET_STATUSES)]
-    Set(SetBudget),
-    /// Show the budgets, what is spent of them, and the workers that they cannot bind
-    List {
-        #[arg(value_parser = budget_name)]
-        name: Option<Arc<str>>,
-        /// How many counts to show for each [default: 10, or 100 with --json]
-        #[arg(long, value_name = "N")]
-        limit: Option<usize>,
-    },
-    /// Start counting from nothing; it lifts no stop or pause
-    Reset {
-        #[arg(value_parser = budget_name)]
-        name: Arc<str>,
-        /// Only this child's count
-        #[arg(value_parser = Scope::parse)]
-        scope: Option<Scope>,
-        /// For the log
-        #[arg(long, value_name = "TEXT")]
-        reason: Option<OsString>,
-    },
-    /// End a budget; it lifts no stop or pause
-    Remove {
-        #[arg(value_parser = budget_name)]
-        name: Arc<str>,
-    },
-}
-
-#[derive(Args)]
-pub struct SetBudget {
-    #[arg(value_parser = budget_name)]
-    pub name: Arc<str>,
-    /// Counts the actions whose grant has this scope, or one beneath it
-    #[arg(long, value_parser = Scope::parse)]
-    pub scope: Scope,
-    /// Gives each child of this scope a count of its own
-    #[arg(long, value_name = "SCOPE", value_parser = Scope::parse)]
-    pub each: Option<Scope>,
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub limit: Amount,
-    /// actions; tokens or usd, at a gateway; or any that a program spends
-    #[arg(long, default_value = budget::ACTIONS, value_parser = |typed: &str| budget::word("unit", typed))]
-    pub unit: Arc<str>,
-    /// The window, in the UTC calendar: such as 1m, 1h, 1d, 1w or 1mo
-    #[arg(long, value_name = "D")]
-    pub per: Period,
-    /// notify, which limits nothing; wait, for the next window; pause; or stop
-    #[arg(long, value_name = "WHAT")]
-    pub then: Then,
-    /// Where a call that passes several guards is counted: caller, gateway or server [default: at each]
-    #[arg(long, value_name = "PLACE")]
-    pub at: Option<Place>,
-    /// For the log
-    #[arg(long, value_name = "TEXT")]
-    pub reason: Option<OsString>,
-    /// How long to wait for the verdict [default: until the leases have ended]
-    #[arg(long, value_name = "D", value_parser = parse_duration)]
-    pub timeout: Option<Duration>,
-}
-
-#[derive(Subcommand)]
 pub enum Notify {
     /// Send a test to each recipient, and exit non-zero unless all take it
     Test,
@@ -620,10 +549,6 @@ pub struct Recover {
 
 fn fingerprint(typed: &str) -> Result<Digest, &'static str> {
     typed.trim().parse().map_err(|_| "it must be 64 hexadecimal digits")
-}
-
-fn budget_name(typed: &str) -> Result<Arc<str>, String> {
-    budget::word("budget's name", typed)
 }
 
 fn number(typed: &str) -> Result<u64, std::num::ParseIntError> {
