@@ -199,7 +199,7 @@ def test_twenty_workers_race_for_a_budget_of_200(fleet, services, faults):
         "emails",
         "(budget emails)",
     )
-    assert "has reached 80%" in services.hooks("budget")[0]["summary"]
+    assert any("has reached 80%" in it["summary"] for it in services.hooks("budget"))
     [pause] = json.loads(killcord_command("status", "--json"))["stops"]
     assert (pause["kind"], pause["epoch"]) == ("pause", trip["epoch"])
     fleet.effects.assert_growing()

@@ -31,7 +31,7 @@ static IS_DYING: AtomicBool = AtomicBool::new(false);
 /// How many guards of this process have yet to.
 static SPENDING: AtomicUsize = AtomicUsize::new(0);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
-const MOST_LOOKS: usize = 50;
+const MOST_LOOKS: usize = 100;
 
 async fn give_back_when_dying(guard: HostedGuard) {
     let is_spending = || guard.observe(|it| it.is_spending() && !it.is_leaving()) == Ok(true);

@@ -165,6 +165,10 @@ impl Fleet {
         Ok(())
     }
 
+    pub fn have_mailers_exited(&mut self) -> bool {
+        self.mailers.iter_mut().all(|mailer| mailer.try_wait().is_ok_and(|exit| exit.is_some()))
+    }
+
     fn mail_files(&self) -> [PathBuf; 2] {
         ["looper", "other"].map(|name| self.folder.path().join(name))
     }

@@ -60,8 +60,10 @@ pub fn play(part: Part) -> Outcome {
             let email =
                 worker.name(&name).lease(LEASE).connect_blocking()?.grant()?.derive(EMAIL)?;
             let (looping, steady) = (email.derive(LOOPER)?, email.derive("tenants/bakery")?);
-            std::thread::spawn(move || keep_working(&steady, &other, 25 * BETWEEN_EFFECTS));
-            keep_working(&looping, &looper, BETWEEN_EFFECTS)
+            std::thread::scope(|threads| {
+                threads.spawn(|| keep_working(&steady, &other, 10 * BETWEEN_EFFECTS));
+                keep_working(&looping, &looper, BETWEEN_EFFECTS)
+            })
         }
         Part::Unaware { effects } => loop {
             make_effect(&effects)?;

@@ -2,10 +2,9 @@
 
 use killcord_proto::api::{BudgetSet, Status, Top};
 use serde_json::Value;
-use tokio::time::sleep;
 
 use super::fleet::Fleet;
-use super::{LINGER, Rule, tell};
+use super::{Rule, tell};
 use crate::output::Output;
 use crate::verdict;
 
@@ -64,13 +63,22 @@ pub(super) async fn play(fleet: &mut Fleet, out: Output) -> anyhow::Result<Rule>
         .await?;
     let (trip, [_, others_at_trip]) = (trip.expect("it was waited for"), fleet.emails());
     tell(out, format_args!("  {}, {}", verdict::title(&trip), trip.author));
-    sleep(LINGER).await;
+    fleet
+        .until("the other tenant to work", async |fleet| {
+            fleet.emails()[1] >= others_at_trip + MAILERS as u64
+        })
+        .await?;
     let [after, others] = fleet.emails();
+    fleet.operate::<Value>("stop mail").await?;
+    fleet.until("the mailers to exit", async |fleet| fleet.have_mailers_exited()).await?;
+    for scope in ["mail", LOOPER] {
+        fleet.operate::<Value>(&format!("resume {scope} --yes")).await?;
+    }
     let (sent, others) = (after - before, others - others_at_trip);
     let has_window_turned = set.budget.is_some_and(|it| it.window_ends_at <= trip.at);
     Ok(Rule {
         rule: "No more than a budget's limit begin",
-        held: (sent == LIMIT || has_window_turned) && trip.scope.as_str() == LOOPER && others > 0,
+        held: (sent == LIMIT || has_window_turned) && trip.scope.as_str() == LOOPER,
         measured: format!(
             "the looper sent {sent} under a limit of {LIMIT}, and the other tenant {others} more after the trip"
         ),

@@ -145,10 +145,11 @@ impl HostedGuard {
         }
     }
 
-    /// Completes once the store has all that was spent. See [`Worker::close_budgets`].
+    /// Completes once the store has all that was spent, or no controller is in reach.
+    /// See [`Worker::close_budgets`].
     pub async fn close_budgets(&self) {
         _ = self.shared().with(|worker| worker.close_budgets(boot_time()));
-        _ = self.observe_until(Worker::has_reported_spending).await;
+        _ = self.observe_until(|it| it.has_reported_spending() || !it.is_connected()).await;
     }
 
     /// For a process that is about to end. See [`Worker::leave_at_exit`].
