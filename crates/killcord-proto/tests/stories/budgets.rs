@@ -207,6 +207,29 @@ fn a_statement_takes_effect_once_whichever_controllers_it_reaches() {
     assert_eq!(spend(&mut fleet, "a", 50), 30);
 }
 
+fn is_reply_to_a(event: &Event) -> bool {
+    matches!(event, Event::ToWorker(link, ToWorker::Allowances { .. }) if link.process == 0)
+}
+
+#[test]
+fn what_is_given_back_is_gone_before_the_reply_says_so() {
+    let mut fleet = under(100, Then::Wait, &["a", "b"]);
+    spend(&mut fleet, "a", 20);
+    fleet.hold_back(is_reply_to_a);
+    assert_eq!(spend(&mut fleet, "b", 100), 80);
+    assert!(fleet.begin("a").is_err());
+}
+
+#[test]
+fn an_allowance_that_arrives_after_its_lease_cannot_be_spent() {
+    let mut fleet = under(100, Then::Wait, &["a"]);
+    fleet.hold_back(is_reply_to_a);
+    assert!(spend_one(&mut fleet, "a").is_err());
+    fleet.pass(LEASE);
+    fleet.release();
+    assert!(fleet.has_lease("a") && fleet.begin("a").is_err());
+}
+
 #[test]
 fn nothing_is_given_before_it_is_stored() {
     let mut fleet = under(5, Then::Wait, &["a"]);
