@@ -212,5 +212,5 @@ fn an_old_guard_is_named_beside_a_budget_and_still_obeys_a_stop() {
         .exits(0)
         .prints("too old to count budgets");
     lab.kc("stop models --allow-unmatched").exits(0).prints("1 of 1 worker confirmed");
-    command(&lab, Old, "log").run().exits(0).prints("budget_set");
+    command(&lab, Old, "log").run().exits(0).prints("a record from a newer Killcord");
 }
