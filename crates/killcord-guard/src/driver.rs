@@ -1,9 +1,7 @@
 //! Carries one worker's messages and keeps its time. The machine decides everything.
 
-use std::future::{Future, poll_fn};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use killcord_proto::base::ids::{Digest, LedgerId, WorkerId};
@@ -18,21 +16,10 @@ use crate::shared::Shared;
 use crate::witness::Witness;
 use crate::witness::notes::Note;
 
+use killcord_net::link::{Event as LinkEvent, Link};
 use killcord_net::linux::boot_time;
 use killcord_net::settings::{Credential, Secret, Settings};
-use killcord_net::socket::{Ended, PROXY_ADVICE, Socket};
-
-enum Link {
-    Down,
-    Dialling(Pin<Box<dyn Future<Output = Result<Socket, String>> + Send>>),
-    Up(Box<Socket>),
-}
-
-enum LinkEvent {
-    Connected(Box<Socket>),
-    Received(ToWorker),
-    Failed(String),
-}
+use killcord_net::socket::{PROXY_ADVICE, Socket};
 
 pub(crate) struct Driver {
     shared: Arc<Shared>,
@@ -119,7 +106,7 @@ impl Driver {
             // The socket comes first, so that after a stall a reply is read before it is missed.
             tokio::select! {
                 biased;
-                event = poll_fn(|cx| self.link.poll(cx)) => self.report(event),
+                event = self.link.next() => self.report(event),
                 () = &mut has_work => has_work.set(shared.driver_has_work.notified()),
                 () = &mut timer => {}
             }
@@ -163,15 +150,12 @@ impl Driver {
                     witness.first_look().await;
                 }
 
-                let Link::Up(socket) = &mut self.link else { return };
+                if !matches!(self.link, Link::Up(_)) {
+                    return;
+                }
                 let report = self.shared.drive(|worker| worker.report_for(&message, boot_time()));
-                let mut frame = Some(message.encode_with(report));
-                // A controller that has stopped reading gives no reply, and so is left in time.
-                let sent = poll_fn(|cx| {
-                    Poll::Ready(socket.send(cx, frame.take().expect("it is polled once")))
-                });
-                if let Poll::Ready(Err(ended)) = sent.await {
-                    self.report(ended.into());
+                if let Some(failure) = self.link.send(message.encode_with(report)).await {
+                    self.report(failure);
                 }
             }
         }
@@ -219,35 +203,5 @@ impl Driver {
         self.link = Link::Down;
         let failure = format!("{}: {cause}", self.settings.addresses[self.address]);
         self.shared.link_failures.lock().insert(self.address, failure);
-    }
-}
-
-impl From<Ended> for LinkEvent {
-    fn from(ended: Ended) -> Self {
-        Self::Failed(match ended {
-            Ended::Closed => "the connection closed".into(),
-            Ended::Broken(cause) => cause,
-        })
-    }
-}
-
-impl Link {
-    fn poll(&mut self, cx: &mut Context) -> Poll<LinkEvent> {
-        Poll::Ready(match self {
-            Self::Down => return Poll::Pending,
-            Self::Dialling(dialling) => ready!(dialling.as_mut().poll(cx))
-                .map(Box::new)
-                .map_or_else(LinkEvent::Failed, LinkEvent::Connected),
-            Self::Up(socket) => {
-                if let Poll::Ready(Err(ended)) = socket.poll_flush(cx) {
-                    return Poll::Ready(ended.into());
-                }
-                match ready!(socket.poll_receive(cx)).map(|frame| serde_json::from_str(&frame)) {
-                    Ok(Ok(message)) => LinkEvent::Received(message),
-                    Ok(Err(error)) => LinkEvent::Failed(format!("an unreadable frame: {error}")),
-                    Err(ended) => ended.into(),
-                }
-            }
-        })
     }
 }

@@ -44,6 +44,8 @@ pub struct Address {
     port: u16,
     /// For a controller behind a proxy that serves it under a path.
     prefix: String,
+    /// The name that its certificate must have, if that is not its host.
+    pub(crate) tls_name: Option<String>,
 }
 
 impl Address {
@@ -91,6 +93,7 @@ impl Address {
             host: authority.host().to_ascii_lowercase(),
             port,
             prefix: uri.path().trim_end_matches('/').into(),
+            tls_name: None,
         })
     }
 
@@ -120,7 +123,8 @@ impl Address {
         if !self.secure {
             return Ok(Box::new(stream));
         }
-        let name = ServerName::try_from(self.bare_host().to_owned()).map_err(io::Error::other)?;
+        let name = self.tls_name.as_deref().unwrap_or(self.bare_host());
+        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let secured = tls.ok_or(io::ErrorKind::Unsupported)?.connect(name, stream).await;
         let explain = |error: io::Error| {
             io::Error::other(format!("TLS failed: {error}; a private CA goes in KILLCORD_CA_FILE"))

@@ -4,6 +4,7 @@
 //! This crate is internal to Killcord.
 
 pub mod address;
+pub mod link;
 pub mod linux;
 pub mod settings;
 pub mod socket;

@@ -22,6 +22,7 @@ pub const URL: &str = "KILLCORD_URL";
 pub const TOKEN: &str = "KILLCORD_TOKEN";
 pub const TOKEN_FILE: &str = "KILLCORD_TOKEN_FILE";
 pub const CA_FILE: &str = "KILLCORD_CA_FILE";
+pub const TLS_NAME: &str = "KILLCORD_TLS_NAME";
 pub const ADMIN_TOKEN: &str = "KILLCORD_ADMIN_TOKEN";
 pub const TICKET: &str = "KILLCORD_TICKET";
 pub const MODE: &str = "KILLCORD_MODE";
@@ -171,6 +172,13 @@ impl Credential {
     }
 }
 
+fn named(mut addresses: Vec<Address>, tls_name: Option<&String>) -> Vec<Address> {
+    for address in &mut addresses {
+        address.tls_name = tls_name.map(|name| name.trim().into());
+    }
+    addresses
+}
+
 pub struct Settings {
     pub addresses: Vec<Address>,
     /// Nobody has said where the controllers are, so there may be none yet.
@@ -215,7 +223,7 @@ impl Settings {
         } else {
             Credential::Saved { here: here.into() }
         };
-        let addresses = addresses.map_err(SettingError)?;
+        let addresses = named(addresses.map_err(SettingError)?, variable(TLS_NAME)?.as_ref());
         let ca_file = file_named_by(CA_FILE, here)?;
         let tls = addresses
             .iter()
@@ -235,12 +243,14 @@ impl Settings {
             other => self.addresses.iter().find_map(|it| Some((TOKEN, other.secret(it).ok()?.0))),
         };
         let ca_file = self.ca_file.as_ref().map(|file| path(CA_FILE, file));
-        [(URL, urls.join(","))].into_iter().chain(token).chain(ca_file).collect()
+        let tls_name = self.addresses[0].tls_name.clone().map(|name| (TLS_NAME, name));
+        [(URL, urls.join(","))].into_iter().chain(token).chain(ca_file).chain(tls_name).collect()
     }
 
     /// The inverse of [`Settings::as_variables`].
     pub fn from_variables(variables: &BTreeMap<String, String>) -> Option<Self> {
-        let addresses = Address::parse_list(variables.get(URL)?).ok()?;
+        let addresses =
+            named(Address::parse_list(variables.get(URL)?).ok()?, variables.get(TLS_NAME));
         let credential = match variables.get(TOKEN_FILE) {
             Some(file) => Credential::File(file.into()),
             None => Credential::Given(Secret::parse(variables.get(TOKEN)?, TOKEN).ok()?),
