@@ -19,7 +19,7 @@ use killcord_proto::controller::{
 use killcord_proto::store::recovery::genesis;
 use killcord_proto::store::rows::Written;
 use killcord_proto::store::state::State;
-use killcord_proto::wire::ToController;
+use killcord_proto::wire::Frame;
 use killcord_proto::worker::{Setup, Worker};
 
 const ADMIN: Digest = Digest([1; 32]);
@@ -35,7 +35,7 @@ static STATE: LazyLock<State> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut now, connection) = (Now::default(), ConnectionId(1));
+    let (mut now, connection) = (Now::default(), ConnectionId::new(1));
     let mut controller = Controller::new(Config::default(), STATE.clone(), now);
     controller.on_connected(connection, ADMIN, now.boot);
     let spec = Spec {
@@ -63,8 +63,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 now.boot,
             );
         }
-        if let Ok(message) = ToController::parse(&String::from_utf8_lossy(line)) {
-            controller.on_message(connection, message, now.boot);
+        match Frame::parse(&String::from_utf8_lossy(line)) {
+            Ok(Frame::One(message, _)) => controller.on_message(connection, message, now.boot),
+            Ok(Frame::Bundle(messages)) => controller.on_bundle(connection, messages, now.boot),
+            Err(_) => {}
         }
         while let Some(output) = controller.poll(now) {
             match output {

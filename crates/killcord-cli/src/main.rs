@@ -22,7 +22,7 @@ use killcord_net::settings::Settings;
 use killcord_proto::base::restriction::RestrictionKind;
 use rustix::process::Signal;
 
-use crate::access::{grants, reset_admin, token};
+use crate::access::{grants, issuer, reset_admin, token};
 use crate::args::{Cli, Command, Token};
 use crate::exit::{Exit, Outcome};
 use crate::incident::{drill, dry_run, forget, resume, stop};
@@ -55,8 +55,11 @@ fn dispatch(command: Command, out: Output) -> Outcome {
         Command::Demo { keep } => block_on(demo::demo(keep, out)),
         Command::DemoPart(part) => demo::part::play(part),
         Command::Doctor => block_on(doctor::doctor(out)),
-        Command::Stop { args, dry_run: true, .. } => {
-            call(async |client| dry_run::dry_run(client, args, out).await)
+        Command::Stop { args, .. } if args.dry_run => {
+            call(async |client| dry_run::dry_run(client, RestrictionKind::Stop, args, out).await)
+        }
+        Command::Pause(args) if args.dry_run => {
+            call(async |client| dry_run::dry_run(client, RestrictionKind::Pause, args, out).await)
         }
         Command::Drill(args) => call(async |client| drill::drill(client, args, out).await),
         Command::Receipt { epoch } => {
@@ -80,6 +83,7 @@ fn dispatch(command: Command, out: Output) -> Outcome {
             call(async |client| grants::check(client, &scope, ticket, out).await)
         }
         Command::Token(action) => call(async |client| token::token(client, action, out).await),
+        Command::Issuer(action) => call(async |client| issuer::issuer(client, action, out).await),
         Command::Forget(args) => call(async |client| forget::forget(client, args, out).await),
         Command::Backup { file } => call(async |client| backup::backup(client, &file, out).await),
         Command::Recover(args) => call(async |client| recover::recover(client, args, out).await),

@@ -77,6 +77,19 @@ pub fn presence(presence: Presence) -> &'static str {
     }
 }
 
+/// Takes workers' names, each with how long it can be held.
+pub fn warn_of_hold_limits<'a>(workers: impl Iterator<Item = (&'a String, Option<u64>)>) {
+    let limited: Vec<_> = workers.filter_map(|(name, limit)| Some((name, limit?))).collect();
+    if let Some(shortest) = limited.iter().map(|(_, limit)| *limit).min() {
+        output::line(format_args!(
+            "WARNING: a pause or an outage of {} may kill {} with a liveness probe: {}",
+            span(shortest as f64),
+            count(limited.len(), "pod"),
+            Plain(&some_of(limited.iter().map(|(name, _)| name)))
+        ));
+    }
+}
+
 /// Such as `fenced after 6.3s; 49 of 50 workers confirmed, 1 lapsed`.
 pub fn summary(verdict: &Verdict) -> String {
     if verdict.kind == VerdictKind::Drill {

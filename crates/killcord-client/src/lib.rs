@@ -123,6 +123,18 @@ impl Client {
         self.call(&Call::delete(&format!("/v1/tokens/{name}"))).await
     }
 
+    pub async fn issuers(&self) -> Reply<IssuerList> {
+        self.call(&Call::get("/v1/issuers", &())).await
+    }
+
+    pub async fn set_issuer(&self, request: &IssuerRequest) -> Reply<IssuerSet> {
+        self.call(&Call::post("/v1/issuers", request)).await
+    }
+
+    pub async fn remove_issuer(&self, name: &str) -> Reply<Recorded> {
+        self.call(&Call::delete(&format!("/v1/issuers/{name}"))).await
+    }
+
     pub async fn forget(&self, request: &ForgetRequest) -> Reply<Recorded> {
         self.call(&Call::post("/v1/forget", request).once()).await
     }

@@ -8,7 +8,9 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use killcord_net::socket::{Ended, Socket};
-use killcord_proto::wire::{EncodedReport, Encoder, ToController, ToWorker};
+use killcord_proto::base::limits;
+use killcord_proto::base::problem::Problem;
+use killcord_proto::wire::{Encoder, Frame, ToWorker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -22,6 +24,9 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct WorkerConnection {
     outbox: Outbox,
     unsent: AtomicUsize,
+    most_unsent: AtomicUsize,
+    /// Why its signed token is nobody's, which the machine does not know.
+    pub doubt: Option<Box<Problem>>,
     state: Mutex<State>,
 }
 
@@ -36,17 +41,20 @@ struct State {
 }
 
 impl WorkerConnection {
-    pub fn new(socket: Socket, outbox: Outbox) -> Arc<Self> {
+    pub fn new(socket: Socket, outbox: Outbox, doubt: Option<Problem>) -> Arc<Self> {
         let (backlog, task) = (VecDeque::new(), Waker::noop().clone());
         let state = State { socket, backlog, task, blocked: None, closed: false };
-        Arc::new(Self { outbox, unsent: AtomicUsize::new(0), state: Mutex::new(state) })
+        let (unsent, most_unsent, doubt) = (0.into(), MOST_UNSENT.into(), doubt.map(Box::new));
+        Arc::new(Self { outbox, unsent, most_unsent, doubt, state: Mutex::new(state) })
+    }
+
+    /// Each entry may be owed a lease, a push and a refusal at once.
+    pub fn make_room_for_bundles(&self) {
+        self.most_unsent.store(MOST_UNSENT + 3 * limits::ENTRIES_PER_CONNECTION, Ordering::Relaxed);
     }
 
     /// For the line's own task. It reads nothing from a worker that is not reading.
-    pub fn poll_receive(
-        &self,
-        cx: &mut Context,
-    ) -> Poll<Result<(ToController, Option<EncodedReport>), Ended>> {
+    pub fn poll_receive(&self, cx: &mut Context) -> Poll<Result<Frame, Ended>> {
         let mut state = self.state.lock();
         state.task.clone_from(cx.waker());
         let sent = self.send_backlog(&mut state, cx)?;
@@ -59,7 +67,7 @@ impl WorkerConnection {
         }
         let frame = ready!(state.socket.poll_receive(cx))?;
         drop(state);
-        Poll::Ready(ToController::parse_with_report(&frame).map_err(Ended::Broken))
+        Poll::Ready(Frame::parse(&frame).map_err(Ended::Broken))
     }
 
     fn send_backlog(&self, state: &mut State, cx: &mut Context) -> Poll<Result<(), Ended>> {
@@ -90,7 +98,8 @@ impl WorkerConnection {
 
     /// Returns false, and closes the line, if its worker has left too much unread.
     pub fn send(self: &Arc<Self>, message: ToWorker) -> bool {
-        let has_room = self.unsent.fetch_add(1, Ordering::Relaxed) < MOST_UNSENT;
+        let has_room =
+            self.unsent.fetch_add(1, Ordering::Relaxed) < self.most_unsent.load(Ordering::Relaxed);
         _ = self.outbox.0.send((self.clone(), has_room.then_some(Outgoing::Message(message))));
         has_room
     }

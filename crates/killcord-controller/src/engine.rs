@@ -108,17 +108,23 @@ impl Engine {
 
     fn carry_out(self: &Arc<Self>, running: &mut Running, output: Output, now: Now) {
         match output {
-            Output::Send(connection, message) => {
-                if let ToWorker::Refused { error, .. } = &message
+            Output::Send(connection, mut message) => {
+                let connection = connection.whole();
+                let line = running.connections.get(&connection);
+                if let ToWorker::Refused { error, .. } = &mut message
                     && !matches!(error.code, Code::Unavailable | Code::Halted)
                 {
+                    if let Some(doubt) = line.and_then(|line| line.doubt.as_deref())
+                        && error.code == Code::Unauthorized
+                    {
+                        *error = doubt.clone();
+                    }
                     tracing::warn!(
                         event = "refused",
                         route = killcord_proto::wire::STREAM_PATH,
                         "{error}"
                     );
                 }
-                let line = running.connections.get(&connection);
                 if line.is_some_and(|line| !line.send(message)) {
                     running.connections.remove(&connection);
                     running.controller.on_disconnected(connection);
@@ -131,7 +137,9 @@ impl Engine {
             }
             Output::CatchUp(frames) => {
                 let (engine, connection) = (self.clone(), frames.connection);
-                let Some(line) = running.connections.get(&connection).cloned() else { return };
+                let Some(line) = running.connections.get(&connection.whole()).cloned() else {
+                    return;
+                };
                 self.runtime.spawn(async move {
                     if let Some(through) = engine.catch_ups.send(frames, line).await {
                         engine.tell(|it, now| it.on_caught_up(connection, through, now.boot));
@@ -226,7 +234,7 @@ impl Engine {
     ) -> ConnectionId {
         self.drive(|running, now| {
             running.last_id += 1;
-            let connection = ConnectionId(running.last_id);
+            let connection = ConnectionId::new(running.last_id);
             running.connections.insert(connection, line);
             running.controller.on_connected(connection, credential, now.boot);
             connection
@@ -250,6 +258,17 @@ impl Engine {
                 self.metrics.renewing(controller.state(), renewal);
             }
             controller.on_message(connection, message, now.boot);
+        });
+    }
+
+    pub fn receive_bundle(self: &Arc<Self>, connection: ConnectionId, messages: Vec<ToController>) {
+        self.tell(|controller, now| {
+            for message in &messages {
+                if let ToController::Renew(renewal) = message {
+                    self.metrics.renewing(controller.state(), renewal);
+                }
+            }
+            controller.on_bundle(connection, messages, now.boot);
         });
     }
 

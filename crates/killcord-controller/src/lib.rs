@@ -11,6 +11,7 @@ mod http;
 mod linux;
 mod metrics;
 pub mod notify;
+mod signed;
 pub mod store;
 mod stream_threads;
 mod tls;

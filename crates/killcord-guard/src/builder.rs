@@ -251,6 +251,7 @@ impl Builder {
             tree_secret_hash: self.role.tree_secret_hash,
             gateway: self.role.gateway,
             mode: self.mode.map_or_else(settings::mode, Ok).map_err(from_setting)?,
+            hold_limit_ms: None,
         };
         let given = self.ticket.as_deref().map(ticket::decode).transpose()?;
         let inherited = match (given, settings::inherited_ticket().map_err(from_setting)?) {

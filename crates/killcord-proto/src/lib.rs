@@ -9,7 +9,7 @@
 //! | 2. Cached authority runs out. | `worker/lease.rs`, `controller/barriers.rs` | `rule_2_leases.rs` |
 //! | 3. No restart lowers the epoch. | [`controller::Controller::on_write_ended`], [`store::replica`] | `rule_3_durability.rs`, `lost_history.rs` |
 //! | 4. Duplicates change nothing. | `controller/commands/restrictions.rs`, `worker/ledger_copy.rs` | `rule_4_duplicates.rs` |
-//! | 5. "Done" is proved. | `controller/judge/`, `worker/work.rs`, [`tree::control`] | `rule_5_proof.rs`, `trees.rs` |
+//! | 5. "Done" is proved. | `controller/judge/`, `worker/work.rs`, [`tree::control`], [`tree::pod`] | `rule_5_proof.rs`, `trees.rs`, `pods.rs` |
 //!
 //! A comment that begins with a rule's number marks each place that keeps it.
 //!
@@ -23,7 +23,7 @@
 //! | [`wire`] | The messages between a worker and a controller |
 //! | [`view`] | The ledger's effect on some scopes, and the check against it |
 //! | [`worker`] | The worker's machine |
-//! | [`tree`] | The supervisor's machine, and its keeper's |
+//! | [`tree`] | The supervisor's machine, its keeper's, and a pod's |
 //! | [`store`] | The stored rows, the state built from them, and recovery |
 //! | [`api`] | The bodies of the HTTP API, and signed receipts |
 //! | [`controller`] | The controller's machine |

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use killcord_proto::base::ids::{Digest, Epoch, Revision, WorkerId};
-use killcord_proto::controller::{BarrierId, Command};
+use killcord_proto::controller::{BarrierId, Command, ConnectionId};
 use killcord_proto::store::replica::Position;
 use killcord_proto::store::rows::{Write, Written};
 use killcord_proto::tree::switch::Order;
@@ -31,6 +31,8 @@ pub enum Event {
     Dial(Link, Digest),
     Accepted(Link),
     ToController(Link, ToController),
+    /// From a node's agent, for its pods.
+    Bundle(Link, Vec<ToController>),
     ToWorker(Link, ToWorker),
     WorkerHungUp(Link),
     ControllerHungUp(Link),
@@ -41,7 +43,7 @@ pub enum Event {
     Barrier(Life, BarrierId, Position),
     BarrierEnded(Life, BarrierId, Result<Revision, String>),
     /// The frames of a long view have all been handed to the network, and reached this epoch.
-    CaughtUp(Life, Link, Epoch),
+    CaughtUp(Life, ConnectionId, Epoch),
     /// The controller's watch delivers all that it has followed, up to this count.
     Follow(usize, u64),
     Command(usize, Digest, Command),
@@ -50,6 +52,8 @@ pub enum Event {
     Order(usize, u64, Order),
     /// A keeper's word to its supervisor: frozen as of that order, or else empty.
     Report(usize, Option<u64>),
+    /// The kernel tells an agent to look at this pod's cgroup.
+    CgroupChanged(usize),
     /// The kernel's word to a supervisor: the guard with this id has ended.
     Exited(usize, WorkerId),
 }
@@ -68,9 +72,10 @@ impl Event {
     pub fn route(&self) -> (Party, Party) {
         use Party::{Controller, Keeper, Operator, Process, Store};
         match *self {
-            Self::Dial(link, _) | Self::ToController(link, _) | Self::WorkerHungUp(link) => {
-                (Process(link.process), Controller(link.controller))
-            }
+            Self::Dial(link, _)
+            | Self::ToController(link, _)
+            | Self::Bundle(link, _)
+            | Self::WorkerHungUp(link) => (Process(link.process), Controller(link.controller)),
             Self::Accepted(link) | Self::ToWorker(link, _) | Self::ControllerHungUp(link) => {
                 (Controller(link.controller), Process(link.process))
             }
@@ -86,7 +91,7 @@ impl Event {
                 (Operator, Controller(controller))
             }
             Self::Order(process, ..) => (Process(process), Keeper(process)),
-            Self::Report(process, _) | Self::Exited(process, _) => {
+            Self::Report(process, _) | Self::Exited(process, _) | Self::CgroupChanged(process) => {
                 (Keeper(process), Process(process))
             }
         }
@@ -131,6 +136,12 @@ impl fmt::Display for Event {
                 format!("{statement:?}")
             }
             Self::ToController(_, goodbye) => format!("{goodbye:?}"),
+            Self::Bundle(link, messages) => {
+                let each =
+                    messages.iter().map(|it| Self::ToController(*link, it.clone()).to_string());
+                format!("a bundle of [{}]", each.collect::<Vec<_>>().join("; "))
+            }
+            Self::CgroupChanged(_) => "its cgroup has changed".into(),
             Self::ToWorker(_, ToWorker::Lease { number, update, .. }) => {
                 format!("lease {number}, {}", span(update))
             }
@@ -145,9 +156,7 @@ impl fmt::Display for Event {
             Self::Written(_, outcome) => format!("{outcome:?}"),
             Self::Barrier(_, id, _) => format!("{id:?}"),
             Self::BarrierEnded(_, id, seen) => format!("{id:?} saw {seen:?}"),
-            Self::CaughtUp(_, link, through) => {
-                format!("worker {} was sent all through {through}", link.process)
-            }
+            Self::CaughtUp(_, id, through) => format!("{id:?} was sent all through {through}"),
             Self::Follow(_, count) => format!("followed {count}"),
             Self::Exited(_, entry) => format!("{entry:?} has exited"),
             Self::Command(_, _, command) => format!("{command:?}"),

@@ -9,8 +9,10 @@ use killcord_proto::base::mode::Mode;
 use killcord_proto::base::spec::Spec;
 use killcord_proto::base::time::BootTime;
 use killcord_proto::tree::control::TreeControl;
+use killcord_proto::tree::pod::{PodControl, Standing};
 use killcord_proto::tree::switch::{Goal, Switch};
-use killcord_proto::worker::{ActionId, Worker};
+use killcord_proto::worker::bundle::Bundle;
+use killcord_proto::worker::{ActionId, Place as EntryPlace, Worker};
 
 use crate::event::{Event, Link};
 use crate::oracle::Origin;
@@ -85,6 +87,23 @@ impl Tree {
     }
 }
 
+/// A pod's cgroup, and its part of the agent. The cgroup obeys at once, and the agent hears of that later.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Pod {
+    pub control: PodControl,
+    /// What the keeper and the next agent would find.
+    pub saved: (Standing, EntryPlace),
+    pub is_thawed: bool,
+    /// Where its own processes came from, while it has any.
+    pub work: Option<Origin>,
+    pub is_gone: bool,
+    /// Its namespace is no longer guarded.
+    pub is_unlabelled: bool,
+    pub restarts: u32,
+    /// Only the node's first pod has it.
+    pub bundle: Option<Bundle>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     /// A gateway is one too, whose spec says so.
@@ -92,6 +111,8 @@ pub enum Role {
     Supervisor,
     /// A library inside the tree of that process.
     Nested(usize),
+    /// A pod on the node whose first pod is that process. All of them use that one's connection.
+    Pod(usize),
 }
 
 /// How to start a process.
@@ -130,6 +151,7 @@ pub struct Process {
     pub grants: Vec<Held>,
     pub actions: Vec<Action>,
     pub tree: Option<Tree>,
+    pub pod: Option<Pod>,
 }
 
 impl Process {
@@ -151,7 +173,10 @@ impl Process {
             tree.is_acting() || (frozen_too && tree.switch.goal() == Goal::Frozen)
         };
         let actions = self.actions.iter().filter(action_counts).map(|action| &action.held.origin);
-        actions.chain(self.tree.iter().filter(tree_counts).map(|tree| &tree.held.origin))
+        let pods = self.pod.iter().filter(move |pod| frozen_too || pod.is_thawed);
+        actions
+            .chain(self.tree.iter().filter(tree_counts).map(|tree| &tree.held.origin))
+            .chain(pods.flat_map(|pod| &pod.work))
     }
 
     pub fn running_elsewhere(&self) -> impl Iterator<Item = &Origin> {

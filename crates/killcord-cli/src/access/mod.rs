@@ -1,5 +1,6 @@
 //! Tokens, tickets and checks.
 
 pub mod grants;
+pub mod issuer;
 pub mod reset_admin;
 pub mod token;

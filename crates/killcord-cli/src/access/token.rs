@@ -1,8 +1,11 @@
 //! `killcord token`.
 
+use std::collections::BTreeMap;
+
 use killcord_client::Client;
 use killcord_proto::api::{Recorded, RotateRequest, TokenInfo, TokenList, TokenRequest};
 use killcord_proto::base::scope;
+use killcord_proto::base::text::Plain;
 use killcord_proto::base::time::millis;
 
 use crate::args::Token;
@@ -13,12 +16,20 @@ use crate::verdict;
 
 pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
     match action {
-        Token::Create { name, role, scope, allow } => {
+        Token::Create { name, role, scope, allow, issuer, claim } => {
+            let claims = BTreeMap::from_iter(claim.iter().cloned());
+            if claims.len() < claim.len() {
+                return Err(
+                    Exit::Usage.because("a claim is named twice; make a token for each value")
+                );
+            }
             let request = TokenRequest {
                 name,
                 role: role.to_string(),
                 scopes: scope.iter().map(ToString::to_string).collect(),
                 allow: allow.iter().map(ToString::to_string).collect(),
+                issuer,
+                claims,
             };
             let created: TokenInfo = client.create_token(&request).await?;
             out.result(&created, || print_secret(&created));
@@ -48,7 +59,7 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
                     token.name.to_string(),
                     format!("{}{allowed}", token.role),
                     token.created_at.to_string(),
-                    scopes,
+                    token.rule.iter().fold(scopes, |scopes, rule| format!("{scopes} (for {rule})")),
                 ]
             };
             out.result(&list, || {
@@ -83,5 +94,7 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
 fn print_secret(token: &TokenInfo) {
     if let Some(secret) = &token.token {
         output::line(secret);
+    } else if let Some(rule) = &token.rule {
+        output::line(format_args!("created {}, for {}", token.name, Plain(&rule.to_string())));
     }
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod budget;
+mod issuer;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,10 +14,12 @@ use killcord_proto::base::ids::Digest;
 use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::base::time::{format_duration, parse_duration};
 use killcord_proto::base::{limits, named, text, ticket};
+use killcord_proto::store::issuers;
 use killcord_proto::store::tokens::token_name;
 use killcord_supervisor::Mechanism;
 
 pub use self::budget::{Budget, SetBudget};
+pub use self::issuer::Issuer;
 use crate::demo::part::Part;
 use crate::exit::Exit;
 
@@ -25,7 +28,8 @@ Environment:
   KILLCORD_URL         Controllers, separated by commas [default: http://127.0.0.1:7117]
   KILLCORD_TOKEN       The caller's token [default: the one that a local `serve` saved]
   KILLCORD_TOKEN_FILE  The same, from a file
-  KILLCORD_CA_FILE     The authority that signed the controllers' certificates";
+  KILLCORD_CA_FILE     The authority that signed the controllers' certificates
+  KILLCORD_TLS_NAME    The name in those certificates [default: each URL's host]";
 
 const RESTRICT_STATUSES: &str = "\
 Exit status:
@@ -75,9 +79,6 @@ pub enum Command {
         /// Kill at once, whatever --grace the workers declared
         #[arg(long)]
         now: bool,
-        /// List who and what would be stopped, and write nothing
-        #[arg(long)]
-        dry_run: bool,
     },
     /// Freeze all work in a scope until it is resumed
     #[command(after_help = RESTRICT_STATUSES)]
@@ -126,6 +127,9 @@ pub enum Command {
     /// Create, list, rotate and revoke tokens
     #[command(subcommand)]
     Token(Token),
+    /// Trust signed tokens, such as those of a cluster's service accounts
+    #[command(subcommand)]
+    Issuer(Issuer),
     /// Give your word that lapsed workers are dead, so that they count as stopped
     Forget(Forget),
     /// Save a copy of a running controller's store
@@ -371,6 +375,9 @@ pub struct Restrict {
     /// While no controller can take it, go on trying until it is committed
     #[arg(long)]
     pub keep_trying: bool,
+    /// List who and what it would reach, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Args)]
@@ -487,6 +494,12 @@ pub enum Token {
         /// Let a worker `observe` or `fail-open`, or let an operator `forget`
         #[arg(long, value_name = "WHAT", value_delimiter = ',')]
         allow: Vec<Privilege>,
+        /// Give it no secret, and let that issuer's signed tokens stand for it
+        #[arg(long, requires = "claim", value_parser = issuers::name)]
+        issuer: Option<String>,
+        /// What those must claim; a value may end in `*`
+        #[arg(long, value_name = "NAME=VALUE", requires = "issuer", value_parser = issuer::claim)]
+        claim: Vec<(String, String)>,
     },
     /// Show the valid tokens, without their secrets
     List,

@@ -1,7 +1,8 @@
-//! `killcord stop --dry-run`.
+//! `killcord stop --dry-run`, and the same for a pause.
 
 use killcord_client::Client;
 use killcord_proto::api::{Hit, Preview, PreviewQuery, Top, TopQuery};
+use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::scope;
 use killcord_proto::base::text::{Plain, some_of};
 use serde::Serialize;
@@ -20,7 +21,12 @@ struct DryRun<'a> {
     activity: Option<&'a Top>,
 }
 
-pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
+pub async fn dry_run(
+    client: &Client,
+    kind: RestrictionKind,
+    args: Restrict,
+    out: Output,
+) -> Outcome {
     let query = PreviewQuery {
         scope: args.scope.map(|scope| scope.to_string()),
         all: args.all,
@@ -30,10 +36,12 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
     // A dry run is worth having without it: from an older controller, say.
     let busiest = TopQuery { scope: query.scope, worker: query.worker, limit: Some(5) };
     let activity = client.top(&busiest).await.ok();
+    let is_pause = kind == RestrictionKind::Pause;
+    let verb = if is_pause { "hold" } else { "end" };
     out.result(&DryRun { preview: &preview, activity: activity.as_ref() }, || {
         let Preview { scope, workers_total, watchers_total, agents, agents_total, .. } = &preview;
         output::line(format_args!(
-            "a stop on {} would end the work of {}",
+            "a {kind} on {} would {verb} the work of {}",
             args.worker
                 .as_ref()
                 .map_or(verdict::scope(scope).into(), |name| format!("the worker {}", Plain(name))),
@@ -43,6 +51,10 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
         if *watchers_total > 0 {
             output::line(format_args!("and any work under that scope in {} more", watchers_total));
             list(&preview.watchers, *watchers_total);
+        }
+        if is_pause {
+            let obeying = preview.workers.iter().filter(|it| it.mode.obeys());
+            verdict::warn_of_hold_limits(obeying.map(|it| (&it.name, it.hold_limit_ms)));
         }
         if preview.observers > 0 {
             output::line(format_args!(
@@ -69,7 +81,7 @@ pub async fn dry_run(client: &Client, args: Restrict, out: Output) -> Outcome {
                 top.scopes.iter().map(|it| [it.scope.to_string(), top::in_words(&it.busy)]),
             );
         }
-        let voided = if args.worker.is_some() {
+        let voided = if args.worker.is_some() || is_pause {
             "no ticket"
         } else {
             "every earlier ticket under that scope"

@@ -72,6 +72,7 @@ fn print(client: &Client, status: &Status) {
             output::line(format_args!("TROUBLE at {}: {}", Plain(&worker.name), Plain(trouble)));
         }
     }
+    verdict::warn_of_hold_limits(status.workers.iter().map(|it| (&it.name, it.hold_limit_ms)));
     if let Some(cursor) = status.stops_cursor {
         output::hint(format_args!("for more stops, add --stops-cursor {cursor}"));
     }

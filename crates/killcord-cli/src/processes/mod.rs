@@ -1,6 +1,6 @@
-//! The commands that go on running: a controller, a gateway and a supervisor.
+//! The commands that go on running: a controller, a gateway, a supervisor and a node's agent.
 
-mod files;
+pub mod files;
 pub mod gateway;
 mod listening;
 pub mod run;

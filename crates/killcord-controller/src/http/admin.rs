@@ -24,6 +24,7 @@ use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::parse_duration;
 use killcord_proto::controller::notifications::Notification;
 use killcord_proto::controller::{Command, NewToken, Outcome};
+use killcord_proto::store::issuers::{self, Rule};
 use killcord_proto::store::tokens::token_name;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
@@ -59,11 +60,19 @@ pub(super) async fn create_token(
 ) -> Result<(StatusCode, Json<TokenInfo>), Failure> {
     let secret = new_secret();
     let allow: Result<BTreeSet<_>, _> = request.allow.iter().map(|typed| typed.parse()).collect();
+    let rule = match &request.issuer {
+        Some(issuer) => {
+            issuers::name(issuer).and_then(|it| Rule::new(&it, &request.claims)).map(Some)
+        }
+        None if request.claims.is_empty() => Ok(None),
+        None => Err("claims need an issuer".into()),
+    };
     let token = NewToken {
         name: token_name(&request.name).map_err(invalid)?,
         role: request.role.parse().map_err(invalid)?,
         scopes: scope::parse_list(&request.scopes).map_err(invalid)?,
         allow: allow.map_err(invalid)?.into_iter().collect(),
+        rule: rule.map_err(invalid)?,
     };
     let command = Command::CreateToken { token, secret_hash: Digest::of(&secret) };
     Ok((StatusCode::CREATED, reveal(&caller, command, secret).await?))
@@ -100,7 +109,7 @@ async fn reveal(
     let info = caller.engine.peek(|controller, _| {
         controller.state().caller(Digest::of(&secret)).map(|own| TokenInfo::from(own.token))
     })?;
-    Ok(Json(TokenInfo { token: Some(secret), ..info }))
+    Ok(Json(TokenInfo { token: info.rule.is_none().then_some(secret), ..info }))
 }
 
 pub(super) async fn revoke_token(

@@ -19,6 +19,7 @@ use serde::de::DeserializeOwned;
 
 use super::listener::Unauthenticated;
 use crate::engine::Engine;
+use crate::signed::{self, Verified};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -63,13 +64,33 @@ pub(super) fn unexpected(outcome: &Outcome) -> Problem {
     Code::Unavailable.because(format!("the command ended unexpectedly, as {outcome:?}"))
 }
 
-/// The hash of the bearer token. The secret itself goes no further than this.
-pub(super) fn credential(headers: &HeaderMap) -> Result<Digest, Failure> {
+/// Who is calling. The secret itself goes no further than this.
+pub(super) struct Login {
+    pub credential: Digest,
+    /// For a signed token: what it proves, or else why `credential` is nobody's.
+    pub signed: Option<Result<Verified, Problem>>,
+}
+
+pub(super) fn login(engine: &Engine, headers: &HeaderMap) -> Result<Login, Failure> {
+    let secret = bearer(headers)?;
+    let mut login = Login { credential: Digest::of(secret), signed: None };
+    if secret.contains('.') {
+        let state = engine.peek(|controller, _| controller.state().clone());
+        let verified =
+            state.caller(login.credential).err().and_then(|_| signed::verify(&state, secret));
+        login.signed = verified.map(|verified| {
+            let verified = verified?;
+            login.credential = verified.credential(&state)?;
+            Ok(verified)
+        });
+    }
+    Ok(login)
+}
+
+fn bearer(headers: &HeaderMap) -> Result<&str, Failure> {
     let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
     match value.and_then(|value| value.trim().split_once(' ')) {
-        Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => {
-            Ok(Digest::of(secret.trim()))
-        }
+        Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => Ok(secret.trim()),
         _ => {
             Err(Code::Unauthorized.because("send a token, as `Authorization: Bearer TOKEN`").into())
         }
@@ -93,14 +114,25 @@ impl FromRequestParts<Arc<Engine>> for Authenticated {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> Result<Self, Failure> {
-        let credential = credential(&parts.headers)?;
-        let valid =
-            || engine.peek(|controller, _| controller.state().caller(credential)?.require_valid());
-        if valid().is_err() {
-            // It may have been made a moment ago, through another controller.
-            engine.refresh().await?;
-            valid()?;
-        }
+        let valid = |Login { credential, signed }| {
+            let signed = signed.transpose()?;
+            engine.peek(|controller, now| {
+                if signed.is_some_and(|token| token.valid_until(now) <= now.boot) {
+                    return Err(
+                        Code::Unauthorized.because("the token has expired, or is not yet valid")
+                    );
+                }
+                controller.state().caller(credential)?.require_valid().map(|()| credential)
+            })
+        };
+        let credential = match valid(login(engine, &parts.headers)?) {
+            Ok(credential) => credential,
+            Err(_) => {
+                // It may have been made a moment ago, through another controller.
+                engine.refresh().await?;
+                valid(login(engine, &parts.headers)?)?
+            }
+        };
         if let Some(unauthenticated) = parts.extensions.get::<Unauthenticated>() {
             unauthenticated.leave();
         }

@@ -6,6 +6,7 @@ mod budgets;
 mod console;
 mod extract;
 mod handshakes;
+mod issuers;
 mod listener;
 mod observe;
 mod openapi;
@@ -115,6 +116,13 @@ fn json_api() -> Router<Arc<Engine>> {
         .gives::<TokenInfo>(200, "With that secret");
     api.route("DELETE /v1/tokens/{name}", admin::revoke_token, "Revoke a token")
         .gives::<Recorded>(200, "The record");
+    api.route("GET /v1/issuers", issuers::list, "Those whose signed tokens are trusted")
+        .gives::<IssuerList>(200, "With their public keys");
+    api.route("POST /v1/issuers", issuers::set, "Trust an issuer, or replace its keys")
+        .takes::<IssuerRequest>()
+        .gives::<IssuerSet>(200, "It is stored");
+    api.route("DELETE /v1/issuers/{name}", issuers::remove, "Remove an issuer")
+        .gives::<Recorded>(200, "The record");
     api.route("POST /v1/forget", admin::forget, "Count lost workers as dead")
         .takes::<ForgetRequest>()
         .gives::<Recorded>(200, "The record");
@@ -151,10 +159,12 @@ fn router(engine: Arc<Engine>) -> Router {
 async fn log_refusals(State(engine): State<Arc<Engine>>, request: Request, next: Next) -> Response {
     let (method, route) =
         (request.method().clone(), request.extensions().get::<MatchedPath>().cloned());
-    let credential = extract::credential(request.headers());
+    let authorization = request.headers().get(header::AUTHORIZATION).cloned();
     let mut response = next.run(request).await;
     if let Some((problem, route)) = response.extensions().get::<Problem>().zip(route) {
-        let by = credential.ok().and_then(|credential| extract::token_name(&engine, credential));
+        let headers = authorization.map(|it| (header::AUTHORIZATION, it)).into_iter().collect();
+        let login = extract::login(&engine, &headers).ok();
+        let by = login.and_then(|login| extract::token_name(&engine, login.credential));
         tracing::warn!(event = "refused", %method, route = route.as_str(), status = response.status().as_u16(), by = by.as_deref(), "{problem}");
         engine.metrics.refused.inc();
     }

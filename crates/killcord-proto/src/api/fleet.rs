@@ -80,4 +80,7 @@ pub struct Hit {
     pub presence: Presence,
     #[serde(default)]
     pub mode: Mode,
+    /// About how long it can be held before something else, such as a probe, kills it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold_limit_ms: Option<u64>,
 }

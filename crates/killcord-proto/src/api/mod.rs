@@ -9,6 +9,7 @@ mod fleet;
 mod log;
 mod top;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +28,7 @@ use crate::base::mode::Mode;
 use crate::base::problem::Problem;
 use crate::base::role::{Privilege, Role};
 use crate::base::time::parse_duration;
+use crate::store::issuers::{Issuer, Rule};
 use crate::store::tokens::Token;
 use crate::store::verdict::VerdictKind;
 
@@ -281,6 +283,9 @@ pub struct WorkerStatus {
     pub grace_ms: u64,
     pub containment: Option<String>,
     pub marked: bool,
+    /// About how long it can be held before something else, such as a probe, kills it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold_limit_ms: Option<u64>,
     /// What the worker says keeps it from its work.
     #[serde(default, skip_serializing_if = "is_default")]
     pub trouble: Option<Arc<str>>,
@@ -327,6 +332,33 @@ pub struct TokenRequest {
     /// Any of `observe`, `fail-open` and `forget`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow: Vec<String>,
+    /// With this, the token has no secret, and stands for that issuer's tokens that have `claims`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub issuer: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub claims: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct IssuerRequest {
+    pub name: String,
+    /// What its tokens have as `iss`.
+    pub url: String,
+    pub audience: String,
+    /// Its public keys, as a JSON Web Key Set.
+    pub keys: serde_json::Value,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct IssuerSet {
+    /// The record, unless the issuer was already just so.
+    pub epoch: Option<Epoch>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct IssuerList {
+    pub issuers: Vec<Issuer>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -343,6 +375,8 @@ pub struct TokenInfo {
     pub scopes: Vec<Scope>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub allow: Vec<Privilege>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rule: Option<Rule>,
     pub created_at: WallTime,
     /// When the last of its earlier secrets ends, while one is still valid.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -354,9 +388,9 @@ pub struct TokenInfo {
 
 impl From<&Token> for TokenInfo {
     fn from(token: &Token) -> Self {
-        let Token { name, role, scopes, allow, created_at, .. } = token.clone();
+        let Token { name, role, scopes, allow, rule, created_at, .. } = token.clone();
         let overlap_until = token.old_secrets.iter().map(|old| old.until).max();
-        Self { name, role, scopes, allow, created_at, overlap_until, token: None }
+        Self { name, role, scopes, allow, rule, created_at, overlap_until, token: None }
     }
 }
 
@@ -366,6 +400,8 @@ impl From<&Token> for TokenInfo {
 pub struct WhoAmI {
     pub token: TokenInfo,
     pub ledger: LedgerId,
+    #[serde(default)]
+    pub epoch: Epoch,
     pub time: WallTime,
     pub trouble: Option<Problem>,
     /// What will become trouble if nobody acts: that the store is filling up, say.

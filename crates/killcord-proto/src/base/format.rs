@@ -23,6 +23,8 @@ impl Format {
     pub const MODES: Self = Self(2);
     /// The first that has budgets, and remembers which notifications were delivered.
     pub const BUDGETS: Self = Self(2);
+    /// The first that has issuers, tokens that go by claims, and what pods declare.
+    pub const ISSUERS: Self = Self(2);
     pub const NEWEST: Self = Self(2);
 
     pub fn is_known(self) -> bool {

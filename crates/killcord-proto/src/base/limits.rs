@@ -29,10 +29,21 @@ pub const NOTICES_PER_FRAME: usize = 256;
 pub const LIFTS_PER_RESUME: usize = 1000;
 pub const EPOCHS_PER_ANSWER: usize = 1000;
 pub const GUARDS_PER_TREE: usize = 1000;
+pub const PODS_PER_NODE: usize = 1000;
+/// Above a node's pods and the goodbyes that it says for their guards.
+pub const ENTRIES_PER_CONNECTION: usize = 2500;
 
 pub const DEFAULT_ENTRIES_PER_TOKEN: usize = 20_000;
 pub const TOKENS: usize = 100_000;
 pub const OLD_SECRETS_PER_TOKEN: usize = 8;
+pub const ISSUERS: usize = 100;
+pub const KEYS_PER_ISSUER: usize = 32;
+pub const KEY_SET_BYTES: usize = 64 * 1024;
+/// The valid tokens that go by claims.
+pub const RULES: usize = 10_000;
+pub const CLAIMS_PER_RULE: usize = 16;
+/// For a claim's name or value, and for an issuer's URL or audience.
+pub const CLAIM_BYTES: usize = 512;
 pub const REMEMBERED_GOODBYES: usize = 200_000;
 /// Counted apart for stops and for other commands, so that the others cannot crowd out a stop.
 pub const QUEUED_COMMANDS: usize = 10_000;

@@ -28,7 +28,7 @@ pub struct Spec {
     /// How a supervisor holds its tree. Only shown, never relied on.
     #[serde(default, skip_serializing_if = "is_default")]
     pub containment: Option<String>,
-    /// The hash of the credential that a supervisor gives its tree.
+    /// The hash of the credential that a supervisor gives its tree. A pod's is of no credential.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tree_secret_hash: Option<Digest>,
     /// It acts for agents, and so is told of their tokens. It needs no scope of its own.
@@ -36,6 +36,9 @@ pub struct Spec {
     pub gateway: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Mode,
+    /// About how long a hold may last before something else, such as a probe, kills the work.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold_limit_ms: Option<u64>,
 }
 
 impl Spec {

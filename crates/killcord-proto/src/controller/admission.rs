@@ -2,7 +2,7 @@
 
 use super::Config;
 use super::barriers::Fresh;
-use super::workers::{PendingGoodbye, PendingRenewal};
+use super::workers::{Leaving, PendingGoodbye, PendingRenewal};
 use crate::base::format::Format;
 use crate::base::head::Head;
 use crate::base::limits;
@@ -50,6 +50,10 @@ pub(super) fn renewal<'a>(
     match (state.roster.with_id(renewal.entry), &renewal.join) {
         (Some(entry), _) if !entry.kept_for_verdict => {
             known_entry(state, config, caller, entry, renewal)
+        }
+        (None, Some(_)) if pending.is_expired && !state.goodbyes.contains(&renewal.entry) => {
+            let why = "the token has expired, or is not yet valid, so it can make no new entry";
+            Admission::Refuse(Code::Forbidden.because(why))
         }
         (None, Some(join)) if !state.goodbyes.contains(&renewal.entry) => {
             match may_join(state, config, caller, join) {
@@ -132,6 +136,9 @@ fn may_join(state: &State, config: &Config, caller: Caller, join: &Join) -> Resu
         };
         state.require_format(Format::MODES).map_err(refused)?;
     }
+    if join.spec.hold_limit_ms.is_some() {
+        state.require_format(Format::ISSUERS).map_err(|why| Code::Forbidden.because(why))?;
+    }
     if let Some(hash) = join.spec.tree_secret_hash {
         let holder = state.roster.supervisor_with(hash);
         let is_shared = holder.is_some_and(|other| Some(other.id) != join.replaces);
@@ -168,12 +175,18 @@ pub(super) enum Parting<'a> {
 }
 
 pub(super) fn goodbye(state: &State, goodbye: PendingGoodbye) -> Parting<'_> {
-    let PendingGoodbye { credential, entry: id, witnessed, .. } = goodbye;
+    let PendingGoodbye { credential, entry: id, leaving, .. } = goodbye;
     let Ok(caller) = state.caller(credential) else { return Parting::Ignore };
     match state.roster.with_id(id) {
         Some(entry) if !caller.speaks_for(entry) => Parting::Ignore,
         // The process has ended, and the work that it handed elsewhere has not.
-        Some(entry) if entry.has_external_work && witnessed => Parting::Farewell,
+        Some(entry) if entry.has_external_work && leaving == Leaving::Witnessed => {
+            Parting::Farewell
+        }
+        // Rule 5: its work goes on, so its leaving must raise no verdict.
+        Some(entry) if leaving == Leaving::Released && state.verdicts.awaits(entry.serial) => {
+            Parting::Ignore
+        }
         Some(entry) => Parting::Remove(entry),
         None if state.goodbyes.contains(&id) => Parting::Farewell,
         None if caller.require(Permission::Work).is_err() => Parting::Farewell,

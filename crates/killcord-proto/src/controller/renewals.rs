@@ -128,7 +128,7 @@ impl Controller {
         caught_up: Option<Epoch>,
         now: BootTime,
     ) -> Reply {
-        let PendingRenewal { connection, credential, ref renewal } = *pending;
+        let PendingRenewal { connection, credential, ref renewal, .. } = *pending;
         let (peer, spec) = (Peer { credential, understands: renewal.understands }, &entry.spec);
         let (have, slice) = (renewal.have, self.config.slice);
         let former = self.sessions.subscription_on(connection).map(|(_, former)| *former);

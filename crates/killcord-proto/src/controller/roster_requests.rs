@@ -8,7 +8,7 @@ use super::barriers::Fresh;
 use super::contributors::{Commit, Contributor};
 use super::departures::Departure;
 use super::draft::Draft;
-use super::workers::{PendingGoodbye, PendingRenewal};
+use super::workers::{Leaving, PendingGoodbye, PendingRenewal};
 use crate::base::limits;
 use crate::base::time::BootTime;
 use crate::store::access::Caller;
@@ -119,6 +119,9 @@ fn draft_goodbye(draft: &mut Draft, goodbye: PendingGoodbye) {
         return;
     }
     match admission::goodbye(draft.state, goodbye) {
+        // Rule 5: a stop in this very write waits for it.
+        Parting::Remove(entry)
+            if goodbye.leaving == Leaving::Released && draft.awaits(entry.serial) => {}
         Parting::Remove(entry) => {
             draft.depart(Departure { entry, is_forgotten: false });
             // Its own join may yet arrive a second time, and would leave a lost entry.

@@ -1,6 +1,7 @@
 //! The workers' connections, and the connection to which each entry's records are pushed.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::barriers::Fresh;
@@ -15,14 +16,41 @@ use crate::store::notices::Peer;
 /// How long a connection may stay without having shown an entry of its own.
 const FIRST_RENEWAL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Chosen by the caller, and never used again.
+/// Each entry of a bundle is served as if it had a connection to itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(pub u64);
+pub struct ConnectionId {
+    /// Chosen by the caller, and never used again.
+    pub stream: u64,
+    bundled: Option<WorkerId>,
+}
+
+impl ConnectionId {
+    pub const fn new(stream: u64) -> Self {
+        Self { stream, bundled: None }
+    }
+
+    pub(super) fn of_bundled(self, entry: WorkerId) -> Self {
+        Self { bundled: Some(entry), ..self }
+    }
+
+    /// The real connection.
+    pub fn whole(self) -> Self {
+        Self::new(self.stream)
+    }
+
+    fn all_bundled(self) -> RangeInclusive<Self> {
+        self.of_bundled(WorkerId([0; 16]))..=self.of_bundled(WorkerId([u8::MAX; 16]))
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Session {
     /// It understands nothing until its first renewal.
     pub peer: Peer,
+    /// When its token expires, after which it can make no new entry.
+    pub joins_until: BootTime,
+    /// How many entries of bundles it carries.
+    pub bundled: usize,
     /// Its renewals and goodbyes that have yet to be dealt with.
     pub queued: usize,
     /// It came without a view, and has yet to be sent a whole one.
@@ -61,6 +89,8 @@ impl Sessions {
         let peer = Peer { credential, understands: Understands::of(&[]) };
         let session = Session {
             peer,
+            joins_until: BootTime::NEVER,
+            bundled: 0,
             queued: 0,
             is_joining: false,
             is_catching_up: false,
@@ -71,15 +101,36 @@ impl Sessions {
         self.silences.set(connection, now + FIRST_RENEWAL_TIMEOUT);
     }
 
+    /// Returns whether the entry has its session, of which a connection may have `most`.
+    pub fn open_bundled(&mut self, connection: ConnectionId, most: usize, now: BootTime) -> bool {
+        if self.sessions.contains_key(&connection) {
+            return true;
+        }
+        let whole = self.sessions.get_mut(&connection.whole());
+        let Some(whole) = whole.filter(|it| it.bundled < most) else { return false };
+        whole.bundled += 1;
+        let (credential, joins_until) = (whole.peer.credential, whole.joins_until);
+        self.open(connection, credential, now);
+        self.sessions.entry(connection).and_modify(|it| it.joins_until = joins_until);
+        true
+    }
+
     pub fn remove(&mut self, connection: ConnectionId) {
         self.silences.remove(connection);
-        if let Some(Session { serves: Some((serial, _)), .. }) = self.sessions.remove(&connection) {
+        let Some(session) = self.sessions.remove(&connection) else { return };
+        if let Some((serial, _)) = session.serves {
             self.unsubscribe(serial, connection);
+        }
+        if let Some(whole) = self.sessions.get_mut(&connection.whole()) {
+            whole.bundled -= 1;
+        } else if session.bundled > 0 {
+            let bundled = self.sessions.range(connection.all_bundled()).map(|(id, _)| *id);
+            bundled.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
         }
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        self.sessions.keys().copied()
+        self.sessions.keys().copied().filter(|id| id.bundled.is_none())
     }
 
     pub fn get_mut(&mut self, connection: ConnectionId) -> Option<&mut Session> {
@@ -147,10 +198,31 @@ impl Sessions {
         self.silences.next_at()
     }
 
+    /// Its id comes back if the entry speaks again, so it stays until nothing is under way for it.
+    fn end_bundled(&mut self, connection: ConnectionId, now: BootTime) {
+        let session = self.sessions.get_mut(&connection).expect("it has fallen silent");
+        if session.queued == 0 && !session.is_catching_up {
+            return self.remove(connection);
+        }
+        if let Some((serial, _)) = session.serves.take() {
+            self.unsubscribe(serial, connection);
+        }
+        self.silences.set(connection, now + FIRST_RENEWAL_TIMEOUT);
+    }
+
     /// Returns a connection to close.
     pub fn remove_silent(&mut self, now: BootTime) -> Option<ConnectionId> {
-        let silent = self.silences.due(now).next()?;
-        self.remove(silent);
-        Some(silent)
+        loop {
+            let silent = self.silences.due(now).next()?;
+            let mut bundled = self.sessions.range(silent.all_bundled());
+            if silent.bundled.is_some() {
+                self.end_bundled(silent, now);
+            } else if bundled.any(|(_, session)| session.serves.is_some()) {
+                self.silences.set(silent, now + FIRST_RENEWAL_TIMEOUT);
+            } else {
+                self.remove(silent);
+                return Some(silent);
+            }
+        }
     }
 }

@@ -17,6 +17,8 @@ pub(super) struct PendingRenewal {
     pub connection: ConnectionId,
     pub credential: Digest,
     pub renewal: Box<Renewal>,
+    /// Its token had expired when it arrived.
+    pub is_expired: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +26,15 @@ pub(super) struct PendingGoodbye {
     connection: ConnectionId,
     pub credential: Digest,
     pub entry: WorkerId,
-    pub witnessed: bool,
+    pub leaving: Leaving,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Leaving {
+    ByOwnWord,
+    Witnessed,
+    /// Its work goes on, unguarded.
+    Released,
 }
 
 impl Controller {
@@ -33,9 +43,39 @@ impl Controller {
         self.sessions.open(connection, credential, now);
     }
 
+    /// For a token that expires. That counts only at joining, so its issuer's outage holds nobody.
+    pub fn admit_joins_until(&mut self, connection: ConnectionId, until: BootTime) {
+        if let Some(session) = self.sessions.get_mut(connection) {
+            session.joins_until = until;
+        }
+    }
+
     /// This is not a goodbye: the worker may hold a lease yet, and be in mid-action.
     pub fn on_disconnected(&mut self, connection: ConnectionId) {
         self.sessions.remove(connection);
+    }
+
+    /// Messages for several entries. Each is admitted, leased and answered by itself.
+    pub fn on_bundle(&mut self, whole: ConnectionId, messages: Vec<ToController>, now: BootTime) {
+        let Some(session) = self.sessions.get_mut(whole) else { return };
+        // One is enough for a stranger to show lost history, and strangers must not fill the queues.
+        let (most, problem) = match self.state.caller(session.peer.credential) {
+            Err(unknown) => (1, unknown),
+            Ok(_) => {
+                let most = limits::ENTRIES_PER_CONNECTION;
+                (most, Code::Limit.because(format!("a connection carries at most {most} entries")))
+            }
+        };
+        for message in messages {
+            let connection = whole.of_bundled(message.entry());
+            if self.sessions.open_bundled(connection, most, now) {
+                self.on_message(connection, message, now);
+            } else if let ToController::Renew(renewal) = message {
+                let (entry, number, error) = (renewal.entry, renewal.number, problem.clone());
+                let refusal = ToWorker::Refused { entry, number, error, lineage: None };
+                self.outputs.push_back(Output::Send(connection, refusal));
+            }
+        }
     }
 
     pub fn on_message(&mut self, connection: ConnectionId, message: ToController, now: BootTime) {
@@ -45,6 +85,7 @@ impl Controller {
         }
         let (peer @ Peer { credential, .. }, is_catching_up) =
             (session.peer, session.is_catching_up);
+        let is_expired = now >= session.joins_until;
         match message {
             ToController::Answer { entry, answer } => {
                 self.take_answer(peer, entry, &answer, now);
@@ -54,7 +95,7 @@ impl Controller {
                 if let Some(answer) = &renewal.answer {
                     self.take_answer(peer, renewal.entry, answer, now);
                 }
-                let pending = PendingRenewal { connection, credential, renewal };
+                let pending = PendingRenewal { connection, credential, renewal, is_expired };
                 match self.count_request(connection) {
                     Ok(()) => self.barriers.wait(Waiter::Renewal(pending)),
                     // Some guards ask again after each frame. `limit` would tell them to give up.
@@ -66,12 +107,20 @@ impl Controller {
                 self.on_statement(connection, credential, entry, statement)
             }
             ToController::Goodbye { entry, witnessed } => {
-                let goodbye = PendingGoodbye { connection, credential, entry, witnessed };
-                match self.count_request(connection) {
-                    Ok(()) => self.serve_goodbye(goodbye),
-                    Err(_) => self.drop_goodbye(goodbye),
-                }
+                let leaving = if witnessed { Leaving::Witnessed } else { Leaving::ByOwnWord };
+                self.on_goodbye(PendingGoodbye { connection, credential, entry, leaving });
             }
+            ToController::Release { entry } => {
+                let leaving = Leaving::Released;
+                self.on_goodbye(PendingGoodbye { connection, credential, entry, leaving });
+            }
+        }
+    }
+
+    fn on_goodbye(&mut self, goodbye: PendingGoodbye) {
+        match self.count_request(goodbye.connection) {
+            Ok(()) => self.serve_goodbye(goodbye),
+            Err(_) => self.drop_goodbye(goodbye),
         }
     }
 

@@ -115,7 +115,11 @@ pub(super) fn require_applicable(write: &Write, state: &State) -> Result<(), Dam
             Change::Put(Row::LateProof(late)) => require_next_proof(late, state)?,
             Change::Put(_) | Change::Delete(Key::Halt | Key::Entry(_) | Key::Goodbye(_)) => {}
             Change::Delete(
-                Key::Budget(_) | Key::Account(_) | Key::Allowance(..) | Key::Statement(_),
+                Key::Budget(_)
+                | Key::Account(_)
+                | Key::Allowance(..)
+                | Key::Statement(_)
+                | Key::Issuer(_),
             ) => {}
             Change::Delete(Key::Record(epoch)) if is_archived(epoch) => {}
             Change::Delete(Key::Verdict(epoch))

@@ -5,6 +5,7 @@ pub mod archive;
 pub mod budgets;
 pub mod damage;
 pub mod firing;
+pub mod issuers;
 pub mod ledger;
 pub mod notices;
 mod postings;

@@ -157,6 +157,8 @@ impl Filed {
             | Event::BudgetReset { .. }
             | Event::BudgetRemoved { .. }
             | Event::BudgetWarning { .. }
+            | Event::IssuerSet { .. }
+            | Event::IssuerRemoved { .. }
             | Event::Forget { .. }
             | Event::Recover { .. }
             | Event::Upgrade { .. } => None,

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::budgets::Warning;
+use super::issuers::Rule;
 use crate::base::budget::Budget;
 use crate::base::format::Format;
 use crate::base::head::Tip;
@@ -49,6 +50,8 @@ pub enum Event {
         scopes: Vec<Scope>,
         #[serde(default, skip_serializing_if = "is_default")]
         allow: Vec<Privilege>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        rule: Option<Rule>,
     },
     TokenRotated {
         name: String,
@@ -104,6 +107,15 @@ pub enum Event {
         scope: Scope,
         warning: Warning,
     },
+    IssuerSet {
+        name: Arc<str>,
+        url: String,
+        audience: String,
+        keys_hash: Digest,
+    },
+    IssuerRemoved {
+        name: Arc<str>,
+    },
     /// From here on, the ledger may hold what only that format has.
     Upgrade {
         format: Format,
@@ -117,6 +129,9 @@ impl Event {
             Self::Stop { worker: Some(_), .. } | Self::Pause { worker: Some(_), .. } => {
                 Format::MODES
             }
+            Self::TokenCreated { rule: Some(_), .. }
+            | Self::IssuerSet { .. }
+            | Self::IssuerRemoved { .. } => Format::ISSUERS,
             Self::TokenCreated { allow, .. } if !allow.is_empty() => Format::MODES,
             Self::Stop { .. }
             | Self::Pause { .. }
@@ -146,15 +161,20 @@ impl fmt::Display for Event {
             Self::Stop { scope, .. } => format!("stop {scope}"),
             Self::Pause { scope, .. } => format!("pause {scope}"),
             Self::Resume { lifts } => format!("resume, lifting {}", text::some_of(lifts.iter())),
-            Self::TokenCreated { name, role, scopes, allow } => {
+            Self::TokenCreated { name, role, scopes, allow, rule } => {
                 let on = if scopes.is_empty() {
                     String::new()
                 } else {
                     format!(" on {}", scope::list(scopes))
                 };
                 let allowed: String = allow.iter().map(|it| format!(", allowing {it}")).collect();
-                format!("create token {name} ({role}{on}{allowed})")
+                let whom = rule.as_ref().map(|rule| format!(" for {rule}")).unwrap_or_default();
+                format!("create token {name} ({role}{on}{allowed}){whom}")
             }
+            Self::IssuerSet { name, url, audience, keys_hash } => {
+                format!("set the issuer {name}: {url}, for {audience}, with the keys {keys_hash:?}")
+            }
+            Self::IssuerRemoved { name } => format!("remove the issuer {name}"),
             Self::Drill { scope } => format!("drill {scope}"),
             Self::OldSecretEnded { name, .. } => format!("end an old secret of token {name}"),
             Self::TokenRotated { name, overlap_ms, .. } => format!(

@@ -42,8 +42,13 @@ pub fn genesis(
     at: WallTime,
 ) -> Snapshot {
     let (epoch, role) = (Epoch(1), Role::Admin);
-    let event =
-        Event::TokenCreated { name: FIRST_ADMIN.into(), role, scopes: vec![], allow: vec![] };
+    let event = Event::TokenCreated {
+        name: FIRST_ADMIN.into(),
+        role,
+        scopes: vec![],
+        allow: vec![],
+        rule: None,
+    };
     let record = Record::new(epoch, Digest::ZERO, at, event, Author::controller("a new ledger"));
     let token = Token::new(epoch, FIRST_ADMIN, role, vec![], admin_secret_hash, at);
     let rows = vec![
@@ -63,7 +68,9 @@ pub fn replace_admin(
     at: WallTime,
 ) -> (Arc<str>, Vec<Change>) {
     let (tip, first) = (state.ledger.tip(), state.tokens.valid_named(FIRST_ADMIN));
-    let (token, event) = match first.filter(|token| token.is_unlimited_admin()) {
+    let (token, event) = match first
+        .filter(|token| token.is_unlimited_admin() && token.rule.is_none())
+    {
         Some(lost) => (
             lost.rotated(secret_hash, Duration::ZERO, at),
             Event::TokenRotated { name: FIRST_ADMIN.into(), overlap_ms: 0, agent: None },
@@ -72,7 +79,16 @@ pub fn replace_admin(
             let name =
                 first.map_or(FIRST_ADMIN.into(), |_| format!("{FIRST_ADMIN}-{secret_hash:?}"));
             let token = Token::new(tip.epoch.next(), &name, Role::Admin, vec![], secret_hash, at);
-            (token, Event::TokenCreated { name, role: Role::Admin, scopes: vec![], allow: vec![] })
+            (
+                token,
+                Event::TokenCreated {
+                    name,
+                    role: Role::Admin,
+                    scopes: vec![],
+                    allow: vec![],
+                    rule: None,
+                },
+            )
         }
     };
     let record = Record::new(tip.epoch.next(), tip.hash, at, event, author);

@@ -66,7 +66,7 @@ impl Entry {
     /// Why no budget binds it, if none does.
     pub(crate) fn why_unbound(&self) -> Option<&'static str> {
         if self.spec.tree_secret_hash.is_some() {
-            Some("it is a tree under `killcord run`, which begins no actions")
+            Some("it is a pod, or a tree under `killcord run`, which begins no actions")
         } else if !self.counts_budgets {
             Some("its guard is too old to count budgets")
         } else if !self.spec.mode.obeys() {

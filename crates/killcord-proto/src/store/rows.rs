@@ -15,6 +15,7 @@ use crate::base::format::Format;
 use crate::base::head::{Head, Lineage, SecretKey};
 use crate::base::ids::{AccountKey, Digest, Epoch, Revision, Serial, TokenId, WorkerId};
 use crate::store::archive::Archive;
+use crate::store::issuers::Issuer;
 use crate::store::proof::LateProof;
 use crate::store::record::Record;
 use crate::store::roster::Entry;
@@ -73,6 +74,7 @@ pub enum Row {
     Allowance(Arc<Allowance>),
     Statement(LastStatement),
     Delivery(Delivery),
+    Issuer(Arc<Issuer>),
 }
 
 /// Sorts in the order in which rows must be loaded.
@@ -96,6 +98,7 @@ pub enum Key {
     Allowance(AccountKey, WorkerId),
     Statement(Serial),
     Delivery(Digest),
+    Issuer(Digest),
 }
 
 impl Row {
@@ -113,6 +116,9 @@ impl Row {
             | Self::Allowance(_)
             | Self::Statement(_)
             | Self::Delivery(_) => Format::BUDGETS,
+            Self::Issuer(_) => Format::ISSUERS,
+            Self::Token(token) if token.rule.is_some() => Format::ISSUERS,
+            Self::Entry(entry) if entry.spec.hold_limit_ms.is_some() => Format::ISSUERS,
             Self::Entry(entry) if entry.counts_budgets => Format::BUDGETS,
             Self::Token(token) if !token.allow.is_empty() => Format::MODES,
             Self::Entry(entry) if entry.needs_modes() => Format::MODES,
@@ -144,6 +150,7 @@ impl Row {
             Self::Allowance(allowance) => Key::Allowance(allowance.account.key(), allowance.holder),
             Self::Statement(last) => Key::Statement(last.serial),
             Self::Delivery(delivery) => Key::Delivery(delivery.recipient),
+            Self::Issuer(issuer) => Key::Issuer(Issuer::id(&issuer.name)),
         }
     }
 }
@@ -167,6 +174,7 @@ impl fmt::Display for Key {
             Self::Allowance(key, holder) => write!(f, "allowance/{key}/{holder}"),
             Self::Statement(serial) => write!(f, "statement/{serial:020}"),
             Self::Delivery(recipient) => write!(f, "delivery/{recipient}"),
+            Self::Issuer(id) => write!(f, "issuer/{id}"),
         }
     }
 }

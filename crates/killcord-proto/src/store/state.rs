@@ -8,6 +8,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 
 use super::budgets::Budgets;
+use super::issuers::Issuer;
 use super::rows::Delivery;
 use crate::base::format::Format;
 use crate::base::head::Head;
@@ -38,6 +39,7 @@ pub struct State {
     pub verdicts: Verdicts,
     pub budgets: Budgets,
     pub deliveries: OrdMap<Digest, Delivery>,
+    pub issuers: OrdMap<Digest, Arc<Issuer>>,
 }
 
 impl State {
@@ -57,6 +59,7 @@ impl State {
             verdicts: Verdicts::default(),
             budgets: Budgets::default(),
             deliveries: OrdMap::new(),
+            issuers: OrdMap::new(),
         };
         for row in rows {
             damage::require_allowed(&row, state.identity.format)?;
@@ -118,6 +121,7 @@ impl State {
             .chain(self.budgets.allowances().cloned().map(Row::Allowance))
             .chain(self.budgets.statements().copied().map(Row::Statement))
             .chain(self.deliveries.values().copied().map(Row::Delivery))
+            .chain(self.issuers.values().cloned().map(Row::Issuer))
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -142,6 +146,7 @@ impl State {
                     self.budgets.remove_allowance(*key, *holder)
                 }
                 Change::Delete(Key::Statement(serial)) => self.budgets.remove_statement(*serial),
+                Change::Delete(Key::Issuer(id)) => _ = self.issuers.remove(id),
                 // Its archive has taken its place.
                 Change::Delete(Key::Record(_)) => {}
                 Change::Delete(key) => unreachable!("deleting {key} was refused above"),
@@ -171,6 +176,9 @@ impl State {
             Row::Allowance(allowance) => self.budgets.put_allowance(allowance.clone()),
             Row::Statement(last) => self.budgets.put_statement(*last),
             Row::Delivery(delivery) => _ = self.deliveries.insert(delivery.recipient, *delivery),
+            Row::Issuer(issuer) => {
+                _ = self.issuers.insert(Issuer::id(&issuer.name), issuer.clone())
+            }
         }
     }
 

@@ -11,15 +11,18 @@ use crate::base::role::{Privilege, Role};
 use crate::base::scope::Scope;
 use crate::base::text;
 use crate::base::time::WallTime;
+use crate::store::issuers::Rule;
 use crate::store::record::AgentToken;
 
 /// Reads a token's name as people type it.
 pub fn token_name(typed: &str) -> Result<String, String> {
-    let name = text::name("token's name", typed)?.to_ascii_lowercase();
+    simple_name("token's name", typed)
+}
+
+pub(super) fn simple_name(what: &str, typed: &str) -> Result<String, String> {
+    let name = text::name(what, typed)?.to_ascii_lowercase();
     match name.chars().find(|&c| !(c.is_ascii_alphanumeric() || "-_.@".contains(c))) {
-        Some(c) => {
-            Err(format!("a token's name holds only ASCII letters, digits and -_.@, not {c:?}"))
-        }
+        Some(c) => Err(format!("the {what} holds only ASCII letters, digits and -_.@, not {c:?}")),
         None => Ok(name),
     }
 }
@@ -40,6 +43,9 @@ pub struct Token {
     pub old_secrets: Vec<OldSecret>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow: Vec<Privilege>,
+    /// With this, it goes by claims, and `secret_hash` is the hash of nothing that anybody has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule: Option<Rule>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -68,6 +74,7 @@ impl Token {
             revoked: false,
             old_secrets: Vec::new(),
             allow: Vec::new(),
+            rule: None,
         }
     }
 
@@ -115,7 +122,10 @@ pub struct Tokens {
     by_id: OrdMap<TokenId, Arc<Token>>,
     by_hash: OrdMap<Digest, TokenId>,
     valid_by_name: OrdMap<Arc<str>, TokenId>,
+    /// Those that have a secret, and so depend on no issuer.
     unlimited_admins: OrdSet<TokenId>,
+    valid_rules: OrdSet<TokenId>,
+    revoked_rules: OrdSet<TokenId>,
     /// How many scopes of valid agents lie at or beneath each scope.
     agents_within: OrdMap<Arc<str>, usize>,
 }
@@ -126,11 +136,15 @@ impl Tokens {
             self.unindex(&former);
         }
         self.by_hash.extend(token.hashes().map(|hash| (hash, token.id)));
+        if token.rule.is_some() {
+            let rules = if token.revoked { &mut self.revoked_rules } else { &mut self.valid_rules };
+            rules.insert(token.id);
+        }
         if token.revoked {
             return;
         }
         self.valid_by_name.insert(token.name.clone(), token.id);
-        if token.is_unlimited_admin() {
+        if token.is_unlimited_admin() && token.rule.is_none() {
             self.unlimited_admins.insert(token.id);
         }
         for above in token.above_agent() {
@@ -147,6 +161,7 @@ impl Tokens {
         }
         self.valid_by_name.remove(&token.name);
         self.unlimited_admins.remove(&token.id);
+        self.valid_rules.remove(&token.id);
         for above in token.above_agent() {
             *self.agents_within.get_mut(above).expect("it was counted") -= 1;
         }
@@ -174,6 +189,19 @@ impl Tokens {
 
     pub fn valid(&self) -> impl ExactSizeIterator<Item = &Token> {
         self.valid_by_name.values().map(|id| &*self.by_id[id])
+    }
+
+    /// The valid tokens that go by claims, oldest first.
+    pub fn rules(&self) -> impl ExactSizeIterator<Item = &Token> {
+        self.valid_rules.iter().map(|id| &*self.by_id[id])
+    }
+
+    /// The oldest that matches, so that a new rule changes nothing for those who have joined. A revoked
+    /// one comes last, and lets its workers go on answering.
+    pub fn matching(&self, issuer: &str, claims: &serde_json::Value) -> Option<&Token> {
+        let revoked = self.revoked_rules.iter().rev().map(|id| &*self.by_id[id]);
+        let matches = |token: &&Token| token.rule.iter().any(|rule| rule.matches(issuer, claims));
+        self.rules().chain(revoked).find(matches)
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Token> {

@@ -15,6 +15,11 @@ const REHEARSALS_PER_FREEZE: u32 = 24;
 /// A keeper that had to wait for a CPU will have to again, between the steps of a freeze.
 const WAITS_PER_FREEZE: u32 = 4;
 
+/// How long before the end of its lease a tree is frozen, at the least.
+pub fn margin(lease: Duration) -> Duration {
+    (lease / 5).min(Duration::from_millis(500))
+}
+
 /// The CPU time that the keeper and the tree may use between them in each period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Quota {
@@ -73,11 +78,10 @@ pub struct Switch {
 impl Switch {
     /// The tree starts out frozen: it has no lease.
     pub fn new(lease: Duration, grace: Duration) -> Self {
-        let margin = (lease / 5).min(Duration::from_millis(500));
         Self {
             lease,
             quota: None,
-            margin,
+            margin: margin(lease),
             rehearse_at: BootTime::NEVER,
             freeze_takes: Duration::ZERO,
             grace,

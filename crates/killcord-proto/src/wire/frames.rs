@@ -36,6 +36,7 @@ enum ToControllerType {
     Answer,
     Statement,
     Goodbye,
+    Release,
 }
 
 #[derive(Deserialize)]
@@ -82,6 +83,7 @@ impl TryFrom<ToControllerFields> for ToController {
                 Self::Statement { entry, statement: required!(fields.statement) }
             }
             ToControllerType::Goodbye => Self::Goodbye { entry, witnessed: fields.witnessed },
+            ToControllerType::Release => Self::Release { entry },
         })
     }
 }
@@ -227,6 +229,33 @@ impl ToController {
         let longer = report.map(|report| format!(r#"{open},"activity":{}}}"#, report.as_str()));
         longer.filter(|it| it.len() <= limits::WORKER_FRAME_BYTES).unwrap_or(frame)
     }
+}
+
+/// One frame from a worker.
+pub enum Frame {
+    One(ToController, Option<EncodedReport>),
+    Bundle(Vec<ToController>),
+}
+
+impl Frame {
+    pub fn parse(frame: &str) -> Result<Self, String> {
+        if !frame.trim_start().starts_with('[') {
+            let (message, report) = ToController::parse_with_report(frame)?;
+            return Ok(Self::One(message, report));
+        }
+        let parts: Vec<&RawValue> = serde_json::from_str(frame).map_err(|why| why.to_string())?;
+        let messages = parts.into_iter().map(|part| ToController::parse(part.get()));
+        messages.collect::<Result<_, _>>().map(Self::Bundle)
+    }
+}
+
+/// One frame, unless that would be too long.
+pub fn encode_bundle(messages: &[ToController]) -> Vec<String> {
+    let frame = to_json(&messages);
+    if frame.len() <= limits::WORKER_FRAME_BYTES || messages.len() == 1 {
+        return vec![frame];
+    }
+    messages.chunks(messages.len().div_ceil(2)).flat_map(encode_bundle).collect()
 }
 
 /// Writes a controller's frames. Most workers are sent the same update, so that is encoded once.

@@ -12,7 +12,7 @@ pub use self::activity::EncodedReport;
 pub(crate) use self::activity::Report;
 use self::budgets::{Counting, Given, Statement};
 pub(crate) use self::frames::EncodedNotices;
-pub use self::frames::Encoder;
+pub use self::frames::{Encoder, Frame, encode_bundle};
 use crate::base::budget::AccountId;
 use crate::base::format::Understands;
 use crate::base::head::{Head, Lineage, Tip};
@@ -44,6 +44,10 @@ pub enum ToController {
         /// Said for another process, by a worker that saw it end.
         #[serde(default, skip_serializing_if = "is_default")]
         witnessed: bool,
+    },
+    /// Asks to leave the roster although its work goes on. A farewell grants it.
+    Release {
+        entry: WorkerId,
     },
 }
 
@@ -152,7 +156,7 @@ impl ToController {
                     limits::LINES_PER_STATEMENT
                 ));
             }
-            Self::Statement { .. } | Self::Goodbye { .. } => None,
+            Self::Statement { .. } | Self::Goodbye { .. } | Self::Release { .. } => None,
         };
         if answer.is_some_and(|answer| !answer.is_within_limits()) {
             return Err("the answer is past a limit on its lists or its note".into());
@@ -165,7 +169,8 @@ impl ToController {
             Self::Renew(renewal) => renewal.entry,
             Self::Answer { entry, .. }
             | Self::Statement { entry, .. }
-            | Self::Goodbye { entry, .. } => *entry,
+            | Self::Goodbye { entry, .. }
+            | Self::Release { entry } => *entry,
         }
     }
 }
@@ -232,6 +237,18 @@ pub enum ToWorker {
 }
 
 impl ToWorker {
+    pub fn entry(&self) -> Option<WorkerId> {
+        match self {
+            Self::Lease { entry, .. }
+            | Self::Push { entry, .. }
+            | Self::Refused { entry, .. }
+            | Self::Allowances { entry, .. }
+            | Self::Recall { entry, .. }
+            | Self::Farewell { entry } => Some(*entry),
+            Self::Error { .. } | Self::Unknown => None,
+        }
+    }
+
     pub fn update(&self) -> Option<&Update> {
         match self {
             Self::Lease { update, .. } | Self::Push { update, .. } => Some(update),

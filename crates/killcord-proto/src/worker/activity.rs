@@ -128,7 +128,9 @@ impl Worker {
             // No controller keeps the report of an entry that it does not have yet.
             ToController::Renew(renewal) => renewal.join.is_none() && activity.has_news,
             ToController::Goodbye { witnessed, .. } => !witnessed && activity.has_counted,
-            ToController::Answer { .. } | ToController::Statement { .. } => false,
+            ToController::Answer { .. }
+            | ToController::Statement { .. }
+            | ToController::Release { .. } => false,
         };
         if !is_due {
             return None;

@@ -82,6 +82,10 @@ impl Lease {
         self.end = self.end.max(Some(asked.at + self.length));
     }
 
+    pub fn skip_to(&mut self, number: u64) {
+        self.last_asked = self.last_asked.max(number);
+    }
+
     pub fn give_up(&mut self) {
         self.end = None;
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::ids::{Digest, WorkerId};
 use crate::base::spec::Spec;
 use crate::wire::Join;
@@ -13,6 +15,13 @@ pub(super) enum Phase {
     Leaving,
     SayingGoodbye,
     Left,
+}
+
+/// What another process needs to go on with the same entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Place {
+    pub entry: WorkerId,
+    replaces: Option<WorkerId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +45,14 @@ impl Membership {
 
     pub fn entry(&self) -> WorkerId {
         self.entry
+    }
+
+    pub fn place(&self) -> Place {
+        Place { entry: self.entry, replaces: self.replaces }
+    }
+
+    pub fn take_over(&mut self, place: Place) {
+        (self.entry, self.replaces) = (place.entry, place.replaces);
     }
 
     pub fn phase(&self) -> Phase {

@@ -5,12 +5,13 @@
 //!
 //! Every guard needs `lease`, `membership`, `ledger_copy` and `actions`, which each own their state.
 //! This file and `replies` hold the conversation with a controller, and `grants` and `work` are what
-//! the host calls. Only some roles use `budgets`, `external_work`, `nested`, `gateway`, `modes` and
-//! `observer`.
+//! the host calls. Only some roles use `budgets`, `external_work`, `nested`, `gateway`, `modes`,
+//! `observer`, `pods` and `bundle`.
 
 mod actions;
 mod activity;
 mod budgets;
+pub mod bundle;
 mod external_work;
 mod gateway;
 mod grants;
@@ -21,6 +22,7 @@ mod membership;
 mod modes;
 mod nested;
 mod observer;
+mod pods;
 mod replies;
 mod used_scopes;
 mod work;
@@ -39,10 +41,12 @@ use self::external_work::ExternalWork;
 use self::lease::Lease;
 use self::ledger_copy::LedgerCopy;
 use self::link::{Due, Link};
+pub use self::membership::Place;
 use self::membership::{Membership, Phase};
 use self::nested::NestedGuards;
 pub use self::observer::Observed;
 use self::observer::Observer;
+pub use self::pods::Since;
 use self::used_scopes::UsedScopes;
 use crate::base::format::Understands;
 use crate::base::grant::Grant;
@@ -104,6 +108,8 @@ pub struct Worker {
     goodbyes_in_flight: BTreeSet<WorkerId>,
     /// Set when an answer may now claim more than the last one did.
     answer_due: bool,
+    /// For a pod: the one generation of the view that it is known to obey.
+    obeyed: Option<u64>,
     outputs: VecDeque<Output>,
 }
 
@@ -133,6 +139,7 @@ impl Worker {
             trouble: None,
             goodbyes_in_flight: BTreeSet::new(),
             answer_due: false,
+            obeyed: None,
             outputs: VecDeque::new(),
         }
     }

@@ -32,8 +32,10 @@ impl Worker {
     }
 
     /// Rule 5: a controller that takes an observer to be enforcing would count its answer as proof.
+    /// A pod calls no check, so its worker's knowing of a stop proves nothing.
     pub(super) fn may_answer(&self) -> bool {
-        self.spec.mode.obeys() || self.is_mode_confirmed
+        (self.spec.mode.obeys() || self.is_mode_confirmed)
+            && self.obeyed.is_none_or(|generation| generation == self.generation())
     }
 
     /// Whether the last lease came from a controller that knows this worker's mode.

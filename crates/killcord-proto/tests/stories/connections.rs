@@ -52,7 +52,7 @@ fn a_controller_keeps_only_so_many_requests_of_all_its_workers_together() {
     let Some(Event::ToController(_, renewal)) = fleet.take_held_back().pop() else { panic!() };
     let (mut controller, now) = (fleet.controller(0).clone(), fleet.world.time_at(0));
     let is_refused = |controller: &mut Controller| {
-        let connection = ConnectionId(u64::MAX);
+        let connection = ConnectionId::new(u64::MAX);
         controller.on_connected(connection, Digest::of("admin"), now.boot);
         controller.on_message(connection, renewal.clone(), now.boot);
         matches!(controller.poll(now), Some(Output::Send(_, ToWorker::Refused { .. })))

@@ -120,7 +120,7 @@ fn serves_nobody(mut controller: Controller, fleet: &mut Fleet) {
         panic!()
     };
     let (credential, connection) =
-        (Digest::of("admin"), killcord_proto::controller::ConnectionId(99));
+        (Digest::of("admin"), killcord_proto::controller::ConnectionId::new(99));
     let command = fleet.restriction(RestrictionKind::Stop, "prod");
     controller.on_connected(connection, credential, now.boot);
     controller.on_message(connection, renewal, now.boot);

@@ -80,7 +80,7 @@ impl Fleet {
         allow: &[Privilege],
     ) -> Epoch {
         let scopes = scopes.iter().copied().map(scope).collect();
-        let token = NewToken { name: name.into(), role, scopes, allow: allow.into() };
+        let token = NewToken { name: name.into(), role, scopes, allow: allow.into(), rule: None };
         self.record(Command::CreateToken { token, secret_hash: Digest::of(name) })
     }
 

@@ -234,6 +234,10 @@ impl Oracle {
                 (conduct.forgotten, conduct.is_of_lost_roster) = (None, false);
             }
         }
+        if is_gone && is_current && conduct.asked_for_release && forgotten.is_none() {
+            conduct.forgotten = Some(Forgotten::Released);
+            return Ok(());
+        }
         let is_written_off = is_gone || entry.presence == Presence::Lost;
         let is_protected = is_current && self.protected.contains(&entry.id);
         require!(

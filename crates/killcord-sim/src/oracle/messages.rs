@@ -34,6 +34,7 @@ impl Oracle {
             }
             ToController::Answer { answer, .. } => (Some(answer.tip), answer.applied),
             ToController::Statement { .. } => return,
+            ToController::Release { .. } => return self.conduct[index].asked_for_release = true,
             ToController::Goodbye { witnessed, .. } => {
                 return self.conduct[index].said_goodbye |= !witnessed;
             }

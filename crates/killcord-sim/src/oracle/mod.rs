@@ -63,6 +63,8 @@ pub enum Kind {
 /// On whose word a process is assumed dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Forgotten {
+    /// Not dead, but a pod that had left the roster at its own wish before the record was placed.
+    Released,
     /// Its work elsewhere must still be waited for.
     ByTime,
     ByOperator,
@@ -134,6 +136,7 @@ struct Conduct {
     /// The epoch through which it has shown that it knows the ledger.
     knows: Epoch,
     said_goodbye: bool,
+    asked_for_release: bool,
     obeys: bool,
     /// A lease has reached it that names its mode.
     was_told_its_mode: bool,

@@ -37,6 +37,12 @@ impl Oracle {
             let until = tree.switch.kill_at().unwrap_or(BootTime::NEVER);
             self.may_act(index, process, Actor::Tree, &tree.held.origin, until)?;
         }
+        if let Some(pod) = process.pod.as_ref().filter(|pod| pod.is_thawed)
+            && let Some(origin) = &pod.work
+        {
+            let until = pod.saved.0.overdue_at(machine.spec().lease());
+            self.may_act(index, process, Actor::Tree, origin, until)?;
+        }
         Ok(())
     }
 
@@ -68,6 +74,9 @@ impl Oracle {
             "rule 2: worker {index} can act past its lease"
         );
         for (epoch, placed) in self.placed.iter().filter(|(_, placed)| placed.forbids(origin)) {
+            if placed.exempt.get(&index) == Some(&Forgotten::Released) {
+                continue;
+            }
             let is_taken_for_dead =
                 fails_open && placed.exempt.get(&index) == Some(&Forgotten::ByOperator);
             require!(

@@ -9,6 +9,7 @@ use killcord_proto::base::scope::Scope;
 use killcord_proto::base::spec::Spec;
 
 use killcord_proto::base::time::millis;
+use killcord_proto::tree::pod::Stage;
 use killcord_sim::event::Party;
 use killcord_sim::oracle::Judged;
 use killcord_sim::process::{Held, Place, Role, Start};
@@ -34,7 +35,16 @@ impl Storm<'_> {
             spec.scopes.push(scope(ZONES[index % ZONES.len()]));
         }
         let (mut role, mut understands) = (Role::Library, Understands::ALL);
-        match self.random.usize(..12) {
+        match self.random.usize(..15) {
+            12.. => {
+                // A node's pods share its agent, and so its clock and its token.
+                let node = (0..index).rev().find_map(|other| self.world.agent_of(other));
+                let node = node.filter(|_| self.random.usize(..4) > 0);
+                role = Role::Pod(node.unwrap_or(index));
+                if let Some(first) = node {
+                    spec.lease_ms = self.world.processes[first].machine.spec().lease_ms;
+                }
+            }
             0..4 => {
                 role = Role::Supervisor;
                 spec.grace_ms = millis(self.lease) * self.pick(&[0, 2]);
@@ -58,6 +68,9 @@ impl Storm<'_> {
                 Mode::Observe,
             ]);
         }
+        if matches!(role, Role::Pod(_)) && spec.mode == Mode::FailOpen {
+            spec.mode = Mode::Enforce;
+        }
         let secret = self.secret_of(WORKERS_TOKEN).filter(|_| self.random.bool()).unwrap_or(*ADMIN);
         let clock = self.clock();
         self.start_process(Start { spec, role, clock, secret, understands })
@@ -66,7 +79,7 @@ impl Storm<'_> {
     /// A process with the same name and scopes, as after a restart.
     pub(super) fn start_process_like(&mut self, index: usize) -> Judged {
         let (clock, like) = (self.clock(), &self.world.processes[index]);
-        if matches!(like.role, Role::Nested(_)) {
+        if matches!(like.role, Role::Nested(_) | Role::Pod(_)) {
             return Ok(());
         }
         let (spec, role) = (like.machine.spec().clone(), like.role);
@@ -105,6 +118,7 @@ impl Storm<'_> {
             _ if is_frozen => {}
             _ if !self.is_stormy() => self.wind_down(index)?,
             Role::Supervisor => self.work_in_tree(index)?,
+            Role::Pod(_) => self.work_in_pod(index),
             Role::Library | Role::Nested(_) => self.work_under_guard(index)?,
         }
         self.world.run_process(index)
@@ -124,6 +138,38 @@ impl Storm<'_> {
             self.world.change_secret(index, *ADMIN)?;
         }
         Ok(())
+    }
+
+    fn work_in_pod(&mut self, index: usize) {
+        let Some(pod) = &self.world.processes[index].pod else { return };
+        let has_been_stopped = self.dead_pods.contains(&index);
+        match pod.control.standing().stage {
+            Stage::Dead => _ = self.dead_pods.insert(index),
+            Stage::Alive(_) => self.reach_if(has_been_stopped, "work: pod lives again"),
+            Stage::Gated | Stage::Doomed => {}
+        }
+        match self.random.usize(..60) {
+            0 => {
+                self.reach("work: pod ends");
+                self.note(|| format!("pod {index} ends"));
+                self.world.end_pod(index);
+            }
+            1 => {
+                self.note(|| format!("pod {index} is unlabelled"));
+                self.world.unlabel_pod(index);
+            }
+            // An upgrade, which must hold nobody.
+            2 if self.weather == Weather::Calm => self.restart_agent(index),
+            _ => {}
+        }
+    }
+
+    pub(super) fn restart_agent(&mut self, pod: usize) {
+        let agent = self.world.agent_of(pod).expect("it is a pod");
+        self.reach("fault: a node's agent restarted");
+        self.note(|| format!("the agent of pod {pod} restarts"));
+        self.world.restart_agent(agent);
+        self.dispatch([Party::Process(agent)]);
     }
 
     fn work_in_tree(&mut self, index: usize) -> Judged {

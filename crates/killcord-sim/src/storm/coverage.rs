@@ -65,6 +65,13 @@ pub const MUST_REACH: &[&str] = &[
     "record: upgrade",
     "role: a gateway acts for an agent",
     "role: a guard inside a tree",
+    "message: a bundle for several pods",
+    "fault: a node's agent restarted",
+    "work: pod ends",
+    "work: pod asks to be released",
+    "work: pod lives again",
+    "record: issuer set",
+    "record: issuer removed",
     "role: a guard that does not understand pauses",
     "row: a forget that takes several writes",
     "row: archive",
@@ -106,6 +113,8 @@ fn name(event: &Recorded) -> &'static str {
         Recorded::Forget { automatic: true, .. } => "record: forget, by time",
         Recorded::Forget { automatic: false, .. } => "record: forget, on an operator's word",
         Recorded::Recover { .. } => "record: recover",
+        Recorded::IssuerSet { .. } => "record: issuer set",
+        Recorded::IssuerRemoved { .. } => "record: issuer removed",
         Recorded::Upgrade { .. } => "record: upgrade",
         Recorded::BudgetSet { .. } => "record: budget set",
         Recorded::BudgetReset { .. } => "record: budget reset",
@@ -165,6 +174,11 @@ impl Storm<'_> {
                     .any(|it| matches!(it.event, Recorded::Forget { automatic: false, .. }));
                 let keeps = write.rows().any(|row| matches!(row, Row::Entry(_)));
                 self.reach_if(forgets && keeps, "row: a forget that takes several writes");
+            }
+            Event::Bundle(_, messages) => {
+                self.reach_if(messages.len() > 1, "message: a bundle for several pods");
+                let is_release = |it: &ToController| matches!(it, ToController::Release { .. });
+                self.reach_if(messages.iter().any(is_release), "work: pod asks to be released");
             }
             Event::CaughtUp(..) => self.reach("message: a view of several frames"),
             Event::ToController(_, ToController::Goodbye { witnessed: true, .. }) => {

@@ -82,7 +82,10 @@ impl Storm<'_> {
                     ) => false,
                     other => matches!(
                         other,
-                        Event::ToController(..) | Event::ToWorker(..) | Event::Command(..)
+                        Event::ToController(..)
+                            | Event::Bundle(..)
+                            | Event::ToWorker(..)
+                            | Event::Command(..)
                     ),
                 };
                 if repeatable && self.happens(self.faults.lossiness, "fault: message doubled") {
@@ -168,7 +171,10 @@ impl Storm<'_> {
             Weather::OneControllerFails => (UNLUCKY, self.random.usize(..5)),
             _ => (self.random.usize(..controllers), self.random.usize(..11)),
         };
-        let (worker, node) = (Party::Process(index), Party::Controller(controller));
+        let (worker, node) = (
+            Party::Process(self.world.agent_of(index).unwrap_or(index)),
+            Party::Controller(controller),
+        );
         let until = (self.world.now + self.up_to(self.lease * 5)).min(self.faults_end);
         let mut cut = |from: Party, to: Party, outward: bool| {
             _ = self.faults.cut.insert(if outward { (from, to) } else { (to, from) }, until)
@@ -206,6 +212,13 @@ impl Storm<'_> {
             8 => {
                 self.faults.paused.insert(worker, until);
                 ("fault: worker paused", worker)
+            }
+            9.. if self.world.is_pod(index) => {
+                self.restart_agent(index);
+                if kind > 9 {
+                    self.faults.paused.insert(worker, until);
+                }
+                ("fault: a node's agent restarted", worker)
             }
             9 => {
                 self.world.crash_process(index);

@@ -26,6 +26,16 @@ impl Storm<'_> {
     /// Called before each of a party's steps, so a lapse is seen before the reply that ends it.
     pub(super) fn require_not_held(&mut self, party: Party) -> Judged {
         let (Party::Process(index) | Party::Keeper(index)) = party else { return Ok(()) };
+        let pods = self.world.agent_of(index).map(|agent| self.world.pods_of(agent));
+        for process in pods.into_iter().flatten().map(|pod| &self.world.processes[pod]) {
+            let (lease, now) = (process.machine.spec().lease(), process.clock.read(self.world.now));
+            let is_held =
+                process.pod.iter().any(|it| it.control.standing().freeze_at(lease) <= now);
+            require!(
+                self.weather == Weather::Storm || !is_held,
+                "a healthy pod of {index} was held"
+            );
+        }
         if !self.started.contains(&index) {
             return Ok(());
         }
@@ -101,6 +111,11 @@ impl Storm<'_> {
             );
             let is_acting = process.tree.as_ref().is_none_or(|tree| tree.is_acting());
             require!(is_acting, "tree {index} was never thawed");
+            if let Some(pod) = &process.pod {
+                let runs = pod.is_thawed || !process.mode().obeys();
+                require!(runs && !pod.is_unlabelled, "pod {index} was never thawed or released");
+                continue;
+            }
             if process.machine.spec().gateway {
                 self.require_serves_agents(index)?;
             }

@@ -86,6 +86,7 @@ struct Storm<'a> {
     /// Every secret that an agent has been offered, with that agent's scope.
     agents: Vec<(Digest, Scope)>,
     suspended: BTreeSet<usize>,
+    dead_pods: BTreeSet<usize>,
     /// Workers that have been able to act. The others are still joining, and have no work to hold.
     started: BTreeSet<usize>,
     reached: BTreeSet<&'static str>,
@@ -122,6 +123,7 @@ pub fn run(seed: u64, history: Option<&mut Vec<String>>) -> Result<BTreeSet<&'st
         commands: Vec::new(),
         agents: Vec::new(),
         suspended: BTreeSet::new(),
+        dead_pods: BTreeSet::new(),
         started: BTreeSet::new(),
         reached: BTreeSet::new(),
         history,
@@ -194,7 +196,13 @@ impl Storm<'_> {
                 Step::Restart(index) => Party::Controller(*index),
                 Step::Operate | Step::Fault | Step::LoseHistory | Step::Recover => Party::Operator,
             };
-            if let Some(until) = self.faults.paused_until(party, now) {
+            let host = match party {
+                Party::Process(index) => {
+                    Party::Process(self.world.agent_of(index).unwrap_or(index))
+                }
+                other => other,
+            };
+            if let Some(until) = self.faults.paused_until(host, now) {
                 self.at(until, step);
                 continue;
             }
@@ -239,7 +247,14 @@ impl Storm<'_> {
         for event in std::mem::take(&mut self.world.sent) {
             self.send(event);
         }
-        for party in parties {
+        // A node's agent and its pods' keeper act on all its pods.
+        let with_its_node = |party| {
+            let (Party::Process(index) | Party::Keeper(index)) = party else { return vec![party] };
+            let Some(agent) = self.world.agent_of(index) else { return vec![party] };
+            let keepers = self.world.pods_of(agent).into_iter().map(Party::Keeper);
+            keepers.chain([Party::Process(agent)]).collect()
+        };
+        for party in parties.into_iter().flat_map(with_its_node).collect::<Vec<_>>() {
             if let Some(due) = self
                 .world
                 .wake_at(party)

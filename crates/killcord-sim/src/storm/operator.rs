@@ -10,6 +10,7 @@ use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
 use killcord_proto::controller::{Command, NewToken, Target};
 use killcord_proto::store::firing::Firing;
+use killcord_proto::store::issuers::Issuer;
 use killcord_proto::store::record::Event as Recorded;
 use killcord_proto::store::roster::{Entry, Presence};
 use killcord_sim::event::Event;
@@ -64,6 +65,7 @@ impl Storm<'_> {
                 let scope = self.any_scope();
                 self.repeatable(Command::Drill { scope });
             }
+            (17, ..) if self.random.usize(..3) == 0 => self.change_an_issuer(),
             (17..20, ..) => self.change_a_token(),
             (20, ..) => self.repeatable(Command::Upgrade { to: Format::NEWEST }),
             (28.., ..) => (0..2).for_each(|_| self.alert()),
@@ -78,6 +80,17 @@ impl Storm<'_> {
         let pause = self.up_to(self.lease / 2);
         self.after(pause, Step::Operate);
         Ok(())
+    }
+
+    fn change_an_issuer(&mut self) {
+        let (name, [url, audience, keys]) =
+            ("cluster".into(), ["url", "killcord", "{}"].map(String::from));
+        let command = if self.random.bool() {
+            Command::SetIssuer { issuer: Issuer { name, url, audience, keys }.into() }
+        } else {
+            Command::RemoveIssuer { name }
+        };
+        self.repeatable(command);
     }
 
     fn any_scope(&mut self) -> Scope {
@@ -133,7 +146,7 @@ impl Storm<'_> {
         let may_allow = role == Role::Worker && self.world.store.head.format >= Format::MODES;
         let allow =
             if may_allow { vec![Privilege::Observe, Privilege::FailOpen] } else { Vec::new() };
-        let token = NewToken { name: name.into(), role, scopes, allow };
+        let token = NewToken { name: name.into(), role, scopes, allow, rule: None };
         self.send_command(*ADMIN, Command::CreateToken { token, secret_hash });
     }
 

@@ -51,11 +51,11 @@ pub struct Node {
 }
 
 fn connection(link: Link) -> ConnectionId {
-    ConnectionId((link.process as u64) << 32 | u64::from(link.number))
+    ConnectionId::new((link.process as u64) << 32 | u64::from(link.number))
 }
 
 fn link(controller: usize, id: ConnectionId) -> Link {
-    Link { process: (id.0 >> 32) as usize, controller, number: id.0 as u32 }
+    Link { process: (id.stream >> 32) as usize, controller, number: id.stream as u32 }
 }
 
 impl World {
@@ -163,6 +163,9 @@ impl World {
             Event::ToController(link, message) => {
                 machine.on_message(connection(link), message, now.boot)
             }
+            Event::Bundle(link, messages) => {
+                machine.on_bundle(connection(link), messages, now.boot)
+            }
             Event::WorkerHungUp(link) => {
                 node.links.remove(&link);
                 machine.on_disconnected(connection(link));
@@ -173,8 +176,8 @@ impl World {
             Event::BarrierEnded(life, barrier, seen) if life == this_life => {
                 machine.on_barrier_ended(barrier, seen, now);
             }
-            Event::CaughtUp(life, link, through) if life == this_life => {
-                machine.on_caught_up(connection(link), through, now.boot);
+            Event::CaughtUp(life, id, through) if life == this_life => {
+                machine.on_caught_up(id, through, now.boot);
             }
             Event::Follow(_, through) => {
                 while let Some((_, followed)) = node.followed.pop_front_if(|(n, _)| *n <= through) {
@@ -230,11 +233,7 @@ impl World {
                             serde_json::from_str(&frame).map_err(|error| error.to_string())?;
                         self.send_to_worker(index, id, message)?;
                     }
-                    self.sent.push(Event::CaughtUp(
-                        self.life(index),
-                        link(index, id),
-                        frames.through,
-                    ));
+                    self.sent.push(Event::CaughtUp(self.life(index), id, frames.through));
                 }
                 Output::Close(id) => {
                     if let Some(link) = node.links.take(&link(index, id)) {
@@ -259,10 +258,11 @@ impl World {
 
     fn send_to_worker(&mut self, index: usize, id: ConnectionId, message: ToWorker) -> Judged {
         let (link, node) = (link(index, id), &self.controllers[index]);
-        let process = &self.processes[link.process];
+        let owner = self.recipient(link.process, &message);
+        let process = &self.processes[owner];
         // Another controller may have made the very same writes again.
         let saw_lost_writes = node.lost_position.is_some_and(|it| !self.store.has_been_at(it));
-        self.oracle.controller_sent(link.process, process, &message, saw_lost_writes)?;
+        self.oracle.controller_sent(owner, process, &message, saw_lost_writes)?;
         self.oracle.require_saved(&node.unsaved, &message)?;
         self.sent.push(Event::ToWorker(link, message));
         Ok(())

@@ -2,6 +2,7 @@
 //! is sent lands in [`World::sent`], for the caller to deliver, delay, repeat or lose.
 
 mod controllers;
+mod pods;
 mod processes;
 mod storage;
 mod trees;
@@ -51,6 +52,8 @@ impl World {
     /// The true time at which a party next wants to run.
     pub fn wake_at(&self, party: Party) -> Option<Duration> {
         match party {
+            Party::Process(index) if self.is_pod(index) => self.agent_wakes_at(index),
+            Party::Keeper(index) if self.is_pod(index) => self.pods_keeper_wakes_at(index),
             Party::Process(index) => {
                 let process = Some(&self.processes[index]).filter(|process| process.can_run())?;
                 if !process.unread.is_empty() {
@@ -78,6 +81,7 @@ impl World {
     pub fn wake(&mut self, party: Party) -> Judged {
         match party {
             Party::Process(index) => self.run_process(index),
+            Party::Keeper(index) if self.is_pod(index) => self.run_pods_keeper(index),
             Party::Keeper(index) => self.run_keeper(index),
             Party::Controller(index) => self.run_controller(index),
             Party::Store | Party::Operator => Ok(()),
@@ -87,7 +91,10 @@ impl World {
     pub fn deliver(&mut self, event: Event) -> Judged {
         let (_, to) = event.route();
         match to {
-            Party::Process(index) => self.processes[index].unread.push(event),
+            Party::Process(index) => {
+                let reader = self.agent_of(index).unwrap_or(index);
+                self.processes[reader].unread.push(event);
+            }
             Party::Keeper(index) => self.deliver_to_keeper(index, event),
             Party::Controller(index) => self.deliver_to_controller(index, event),
             Party::Store | Party::Operator => self.deliver_to_store(event)?,

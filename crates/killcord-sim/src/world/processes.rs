@@ -19,7 +19,9 @@ impl World {
         let (index, mut inherited) = (self.processes.len(), None);
         match role {
             Role::Library => {}
-            Role::Supervisor => spec.tree_secret_hash = Some(Digest::of(format!("tree {index}"))),
+            Role::Supervisor | Role::Pod(_) => {
+                spec.tree_secret_hash = Some(Digest::of(format!("tree {index}")))
+            }
             Role::Nested(supervisor) => {
                 let outer = &self.processes[supervisor];
                 let tree = outer.tree.as_ref().filter(|tree| tree.is_acting());
@@ -46,13 +48,18 @@ impl World {
             grants: Vec::new(),
             actions: Vec::new(),
             tree: None,
+            pod: None,
         });
+        if let Role::Pod(agent) = role {
+            self.gate_pod(index, agent);
+        }
         self.oracle.process_started(self.processes[index].mode().obeys());
         self.run_process(index)
     }
 
     /// A keeper kills its tree when the supervisor goes, and a supervisor sees a guard of its own go.
     pub fn crash_process(&mut self, index: usize) {
+        assert!(!self.is_pod(index), "a pod ends, or its agent restarts");
         let process = &mut self.processes[index];
         if !std::mem::take(&mut process.alive) {
             return;
@@ -72,6 +79,9 @@ impl World {
 
     /// What the shipped guard does when its token's file changes.
     pub fn change_secret(&mut self, index: usize, secret: Digest) -> Judged {
+        if let Some(agent) = self.agent_of(index) {
+            return self.change_agents_secret(agent, secret);
+        }
         let process = &mut self.processes[index];
         if std::mem::replace(&mut process.secret, secret) != secret
             && let Some(link) = process.link.take()
@@ -83,6 +93,9 @@ impl World {
     }
 
     pub fn run_process(&mut self, index: usize) -> Judged {
+        if let Some(agent) = self.agent_of(index) {
+            return self.run_agent(agent);
+        }
         let process = &mut self.processes[index];
         if !process.alive {
             process.unread.clear();
@@ -126,21 +139,24 @@ impl World {
         Ok(())
     }
 
+    pub(super) fn dial(&mut self, index: usize) {
+        let process = &mut self.processes[index];
+        let controller = (index + process.dials as usize) % self.controllers.len();
+        process.dials += 1;
+        let link = Link { process: index, controller, number: process.dials };
+        process.link = Some(link);
+        self.sent.push(Event::Dial(link, process.secret));
+    }
+
+    pub(super) fn hang_up(&mut self, index: usize) {
+        self.sent.extend(self.processes[index].link.take().map(Event::WorkerHungUp));
+    }
+
     fn obey(&mut self, index: usize, output: Output) -> Judged {
         let process = &mut self.processes[index];
         match output {
-            Output::Dial => {
-                let controller = (index + process.dials as usize) % self.controllers.len();
-                process.dials += 1;
-                let link = Link { process: index, controller, number: process.dials };
-                process.link = Some(link);
-                self.sent.push(Event::Dial(link, process.secret));
-            }
-            Output::HangUp => {
-                if let Some(link) = process.link.take() {
-                    self.sent.push(Event::WorkerHungUp(link));
-                }
-            }
+            Output::Dial => self.dial(index),
+            Output::HangUp => self.hang_up(index),
             Output::Log(_) => {}
             Output::Send(mut message) => {
                 let link = process.link.ok_or("a worker sent with no connection")?;

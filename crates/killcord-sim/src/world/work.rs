@@ -26,7 +26,7 @@ impl World {
     }
 
     /// What all of a process's grants carry.
-    fn own_origin(&self, index: usize) -> Origin {
+    pub(super) fn own_origin(&self, index: usize) -> Origin {
         let process = &self.processes[index];
         let mut origin = self.origin_now(&process.machine.spec().scopes);
         if let Role::Nested(supervisor) = process.role {

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod history;
+mod issuers;
 mod restrictions;
 mod tokens;
 
@@ -19,6 +20,7 @@ use crate::base::restriction::RestrictionKind;
 use crate::base::role::{Privilege, Role};
 use crate::base::scope::Scope;
 use crate::base::{limits, text};
+use crate::store::issuers::{Issuer, Rule};
 use crate::store::record::Author;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +37,8 @@ pub enum Command {
     SetBudget { budget: Arc<Budget> },
     ResetBudget { name: Arc<str>, only: Option<Scope> },
     RemoveBudget { name: Arc<str> },
+    SetIssuer { issuer: Arc<Issuer> },
+    RemoveIssuer { name: Arc<str> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +47,7 @@ pub struct NewToken {
     pub role: Role,
     pub scopes: Vec<Scope>,
     pub allow: Vec<Privilege>,
+    pub rule: Option<Rule>,
 }
 
 impl Command {
@@ -53,6 +58,8 @@ impl Command {
             Self::SetBudget { .. } | Self::ResetBudget { .. } | Self::RemoveBudget { .. } => {
                 Format::BUDGETS
             }
+            Self::SetIssuer { .. } | Self::RemoveIssuer { .. } => Format::ISSUERS,
+            Self::CreateToken { token, .. } if token.rule.is_some() => Format::ISSUERS,
             Self::CreateToken { token, .. } if !token.allow.is_empty() => Format::MODES,
             Self::Restrict { .. }
             | Self::Resume { .. }
@@ -150,6 +157,8 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
             budgets::reset(draft, caller, name, only.as_ref(), author)
         }
         Command::RemoveBudget { name } => budgets::remove(draft, caller, name, author),
+        Command::SetIssuer { issuer } => issuers::set(draft, caller, issuer, author),
+        Command::RemoveIssuer { name } => issuers::remove(draft, caller, name, author),
         Command::Upgrade { to } => history::upgrade(draft, caller, *to, author),
     }?;
     draft.sealed = !shares_a_write && matches!(decision, Decision::Drafted(_));

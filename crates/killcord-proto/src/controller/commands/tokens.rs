@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Decision, NewToken, Outcome};
+use super::{Decision, NewToken, Outcome, issuers};
 use crate::base::ids::Digest;
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
@@ -23,7 +23,7 @@ fn reach_of(scopes: &[Scope]) -> Vec<Scope> {
 pub(super) fn create(
     draft: &mut Draft,
     caller: Caller,
-    NewToken { name, role, scopes, allow }: NewToken,
+    NewToken { name, role, scopes, allow, rule }: NewToken,
     secret_hash: Digest,
     author: Author,
 ) -> Result<Decision, Problem> {
@@ -35,6 +35,12 @@ pub(super) fn create(
     }
     if role == Role::Agent && scopes.is_empty() {
         return Err(Code::Invalid.because("an agent's token needs at least one --scope"));
+    }
+    if let Some(rule) = &rule {
+        if role == Role::Agent {
+            return Err(Code::Invalid.because("an agent's token cannot go by claims"));
+        }
+        issuers::require_room_for(draft.state, rule)?;
     }
     if scopes.len() > limits::SCOPES_PER_LIST {
         return Err(Code::Invalid
@@ -51,8 +57,8 @@ pub(super) fn create(
     }
     let epoch = draft.state.ledger.tip().epoch.next();
     let token = Token::new(epoch, &name, role, scopes.clone(), secret_hash, draft.now.wall);
-    let token = Token { allow: allow.clone(), ..token };
-    Ok(store_token(draft, token, Event::TokenCreated { name, role, scopes, allow }, author))
+    let token = Token { allow: allow.clone(), rule: rule.clone(), ..token };
+    Ok(store_token(draft, token, Event::TokenCreated { name, role, scopes, allow, rule }, author))
 }
 
 /// A change to an agent's token has a verdict, from the gateways that act for it.
@@ -90,6 +96,9 @@ pub(super) fn rotate(
 ) -> Result<Decision, Problem> {
     let token =
         managed(&draft.state.tokens, caller, name)?.rotated(secret_hash, overlap, draft.now.wall);
+    if token.rule.is_some() {
+        return Err(Code::Invalid.because(format!("`{name}` goes by claims, and has no secret")));
+    }
     if token.old_secrets.len() > limits::OLD_SECRETS_PER_TOKEN {
         let most = limits::OLD_SECRETS_PER_TOKEN;
         return Err(Code::Limit.because(format!(

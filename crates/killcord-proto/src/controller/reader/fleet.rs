@@ -54,6 +54,7 @@ impl Reader<'_> {
             scopes: entry.spec.scopes.clone(),
             presence: entry.presence,
             mode: entry.spec.mode,
+            hold_limit_ms: entry.spec.hold_limit_ms,
         };
         let listed = |entries: &[&Entry]| entries.iter().take(limits::PAGE).map(hit).collect();
         Ok(Preview {

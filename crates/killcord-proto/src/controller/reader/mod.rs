@@ -22,7 +22,7 @@ use crate::base::scope::Scope;
 use crate::base::set::Serials;
 use crate::base::time::Now;
 use crate::store::access::Caller;
-
+use crate::store::issuers::Issuer;
 use crate::store::state::State;
 use crate::store::tokens::Token;
 
@@ -120,6 +120,7 @@ impl<'a> Reader<'a> {
         Ok(WhoAmI {
             token: TokenInfo { role, ..token.into() },
             ledger,
+            epoch: self.state.ledger.tip().epoch,
             time: self.now.wall,
             trouble,
             warnings: Vec::new(),
@@ -133,6 +134,13 @@ impl<'a> Reader<'a> {
                 || (!token.scopes.is_empty() && token.scopes.iter().all(|scope| own.reaches(scope)))
         };
         Ok(self.state.tokens.valid().filter(within).map(TokenInfo::from).collect())
+    }
+
+    pub fn issuers(&self) -> Result<Vec<Issuer>, Problem> {
+        self.allowed(Permission::Administer)?;
+        let mut all: Vec<_> = self.state.issuers.values().map(|it| (**it).clone()).collect();
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(all)
     }
 
     /// Holds the signing key, so only an admin without a scope limit may have it.

@@ -112,6 +112,7 @@ fn worker_status(roster: &Roster, entry: &Entry) -> WorkerStatus {
         lease_ms: spec.lease_ms,
         grace_ms: spec.grace_ms,
         containment: spec.containment,
+        hold_limit_ms: spec.hold_limit_ms,
         marked: entry.has_external_work,
         trouble: entry.trouble.clone(),
         joined_at: entry.joined_at,

@@ -1,0 +1,1 @@
+//! Applies guards to the pods of a Kubernetes node.
