@@ -15,6 +15,7 @@ mod freezing;
 mod guard;
 mod history;
 mod input;
+mod issuers;
 mod leases;
 mod limits;
 mod load;
