@@ -11,8 +11,11 @@ pub mod gate;
 pub mod keeper;
 mod objects;
 mod probes;
+pub mod release;
 mod scopes;
 mod table;
+pub mod trust;
+pub mod webhook;
 
 /// With the pod's own service account.
 async fn client() -> anyhow::Result<kube::Client> {
