@@ -28,7 +28,7 @@ use crate::exit::{Exit, Outcome};
 use crate::incident::{drill, dry_run, forget, resume, stop};
 use crate::inspect::{doctor, log, receipt, status, top};
 use crate::output::Output;
-use crate::processes::{gateway, run, serve};
+use crate::processes::{cluster, gateway, run, serve};
 use crate::store::{backup, migrate, recover, upgrade};
 
 fn main() -> ExitCode {
@@ -49,6 +49,8 @@ fn dispatch(command: Command, out: Output) -> Outcome {
         Command::Serve(args) => serve::serve(args, out),
         Command::Gateway(args) => call(async |client| gateway::gateway(client, args, out).await),
         Command::Run(args) => run::run(args),
+        Command::Node(args) => cluster::node(args),
+        Command::Cluster(part) => block_on(cluster::play(part)),
         Command::Restore(args) => block_on(recover::restore(args, out)),
         Command::Migrate(args) => block_on(migrate::migrate(args, out)),
         Command::Token(Token::ResetAdmin(args)) => block_on(reset_admin::reset_admin(args, out)),

@@ -9,6 +9,7 @@
 mod cgroup;
 pub mod gate;
 pub mod keeper;
+pub mod node;
 mod objects;
 mod probes;
 pub mod release;

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod budget;
+mod cluster;
 mod issuer;
 
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use killcord_proto::store::tokens::token_name;
 use killcord_supervisor::Mechanism;
 
 pub use self::budget::{Budget, SetBudget};
+pub use self::cluster::{Cluster, Node};
 pub use self::issuer::Issuer;
 use crate::demo::part::Part;
 use crate::exit::Exit;
@@ -71,6 +73,8 @@ pub enum Command {
     Run(Run),
     /// Stand in front of model APIs and MCP servers, holding their keys
     Gateway(Gateway),
+    /// Guard the pods of a Kubernetes node; the Helm chart runs this
+    Node(Node),
     /// End all work in a scope, and prove it
     #[command(after_help = RESTRICT_STATUSES)]
     Stop {
@@ -154,6 +158,8 @@ pub enum Command {
     },
     #[command(subcommand, hide = true)]
     DemoPart(Part),
+    #[command(subcommand, hide = true)]
+    Cluster(Cluster),
 }
 
 #[derive(Args)]

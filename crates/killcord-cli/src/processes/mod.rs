@@ -1,5 +1,6 @@
 //! The commands that go on running: a controller, a gateway, a supervisor and a node's agent.
 
+pub mod cluster;
 pub mod files;
 pub mod gateway;
 mod listening;
