@@ -68,7 +68,8 @@ def test_a_node_that_is_cut_off_is_fenced_and_named_whatever_the_api_says(cluste
 
 @pytest.mark.parametrize("seconds", [3, pytest.param(120, marks=pytest.mark.long)])
 def test_the_same_processes_carry_on_after_a_pause(killcord, team, seconds):
-    probe = {"tcpSocket": {"port": 8080}, "periodSeconds": 2, "initialDelaySeconds": 2}
+    # The probe of the docs. This server's listen queue has room for only nine.
+    probe = {"tcpSocket": {"port": 8080}, "periodSeconds": 20}
     for node in ["n1", "n2"]:
         assert "Warning" not in team.pod(f"on-{node}", node, script=SERVER, livenessProbe=probe)
     team.wait_for_effects(count=2)

@@ -14,7 +14,7 @@ pub fn hold_limit(pod: &Pod) -> Option<(Duration, &str)> {
 }
 
 fn patience(container: &Container) -> Option<Duration> {
-    // The kernel accepts a connection for a frozen process.
+    // The kernel accepts a connection for a frozen process, while its listen queue has room.
     let probe = container.liveness_probe.as_ref().filter(|it| it.tcp_socket.is_none())?;
     let period = Duration::from_secs(probe.period_seconds.unwrap_or(10).into());
     Some(period.saturating_mul(probe.failure_threshold.unwrap_or(3))).filter(|it| *it < LONG_ENOUGH)

@@ -97,7 +97,7 @@ fn judge(request: &Value, pod: Pod) -> Result<Pod, String> {
 fn probe_warning(pod: &Pod) -> Option<String> {
     let (limit, container) = probes::hold_limit(pod)?;
     Some(format!(
-        "killcord: the liveness probe of {container} kills it if it is paused for {}; a tcpSocket probe survives a pause",
+        "killcord: the liveness probe of {container} kills it if it is paused for {}; use a tcpSocket probe, or raise its failureThreshold",
         format_duration(limit)
     ))
 }
