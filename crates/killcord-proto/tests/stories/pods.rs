@@ -63,6 +63,27 @@ fn a_refusal_holds_only_its_own_pod() {
 }
 
 #[test]
+fn a_pod_that_falls_silent_while_its_renewal_waits_can_speak_again() {
+    let mut fleet = a_node();
+    fleet.hold_back(is_bundle);
+    fleet.pass(LEASE / 4);
+    let Some(Event::Bundle(link, both)) = fleet.take_held_back().pop() else { panic!("no frame") };
+    let frame_of = |pods: usize| vec![Event::Bundle(link, both[..pods].to_vec())];
+    fleet.cut_off("a");
+    fleet.hold_back(is_barrier);
+    fleet.deliver(frame_of(2));
+    for _ in 0..8 {
+        fleet.pass(LEASE / 2);
+        fleet.deliver(frame_of(1));
+    }
+    fleet.deliver(frame_of(2));
+    fleet.release();
+    fleet.reconnect("a");
+    fleet.pass(2 * LEASE);
+    assert!(acts(&fleet, "a") && acts(&fleet, "b"));
+}
+
+#[test]
 fn a_pod_is_waiting_until_the_kernel_shows_it_empty_or_frozen() {
     for kind in [RestrictionKind::Stop, RestrictionKind::Pause] {
         let mut fleet = a_node();
