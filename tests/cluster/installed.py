@@ -125,8 +125,10 @@ class Namespace:
         return self.killcord.kubectl("-n", self.name, *words, **options)
 
     def label(self, guard):
+        """Returns the warnings."""
         label = f"killcord/guard={guard}" if guard else "killcord/guard-"
-        self.kubectl("label", "--overwrite", "namespace", self.name, label)
+        script = f"kubectl label --overwrite namespace {self.name} {label} 2>&1"
+        return self.killcord.cluster.call("sh", "-c", script)
 
     def create(self, kind, name, version="v1", metadata=None, **fields):
         """Returns the warnings."""

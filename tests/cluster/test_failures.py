@@ -95,6 +95,14 @@ def test_an_upgrade_holds_nobody(killcord, team):
     assert [it["serial"] for it in killcord.workers(team.scope)] == entries
 
 
+@pytest.mark.parametrize(
+    "change", ["node.enabled=false", "node.nodeSelector.pool=agents", "cluster=other"]
+)
+def test_an_upgrade_that_would_strand_pods_is_refused(killcord, change):
+    with pytest.raises(AssertionError, match="uninstall first"):
+        killcord.helm("upgrade", *ON_ETCD, f"--set={change}")
+
+
 @pytest.mark.long
 def test_a_pause_outlasts_an_upgrade(killcord, team):
     team.deployment("agent", 2)

@@ -11,17 +11,17 @@ def test_running_pods_are_observed_then_guarded_then_let_go(killcord, namespace)
         return [it.get("mode", "enforce") for it in killcord.workers(team.scope)]
 
     with killcord.holding_nobody():
-        team.label("observe")
+        assert "Warning" not in team.label("observe")
         until(lambda: modes() == ["observe"] * 2, "they are observed")
         killcord("pause", team.scope, status=4)
         team.wait_for_effects(count=2)
         killcord("resume", team.scope, "--yes")
-        team.label("enforce")
+        assert "until their node's agent adopts them" in team.label("enforce")
         until(lambda: modes() == ["enforce"] * 2, "they are guarded")
 
     killcord("pause", team.scope)
     with team.silent(then_seconds=3):
-        team.label(None)
+        assert "even under a stop or a pause" in team.label(None)
     killcord("resume", team.scope, "--yes")
     team.wait_for_workers(0)
     team.wait_for_effects(count=2)
@@ -44,6 +44,15 @@ def test_a_label_that_would_guard_nothing_is_refused(killcord, name, value, why)
 def test_a_mistyped_annotation_is_refused(team):
     with pytest.raises(AssertionError, match="killcord/scopes"):
         team.pod("work", "n1", {"annotations": {"killcord/scopes": "tenant/*"}})
+
+
+def test_a_guarded_pod_is_refused_a_scope_that_a_stop_would_miss(team):
+    team.pod("bare", "n1")
+    team.pod("scoped", "n1", {"annotations": {"killcord/scopes": "tenant/a"}})
+    for pod in team.pods():
+        team.kubectl("annotate", "pod", pod, "note=any")
+        with pytest.raises(AssertionError, match="keeps its scopes"):
+            team.kubectl("annotate", "--overwrite", "pod", pod, "killcord/scopes=tenant/b")
 
 
 def test_the_gate_meets_the_strictest_pod_security_standard(team):

@@ -9,7 +9,9 @@ from installed import LEASE, ON_ETCD, Namespace
 @pytest.mark.parametrize("stops", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_an_uninstall_leaves_no_pod_frozen(killcord, namespace, stops):
     if stops:
+        authority = killcord.ca
         killcord.install(*ON_ETCD)
+        assert killcord.ca == authority
     team = namespace()
     team.deployment("running", 2)
     team.deployment("held", 2)

@@ -33,10 +33,10 @@ fn path(names: &[&str]) -> Option<Scope> {
     Scope::parse(&names.iter().map(segment).collect::<Vec<_>>().join("/")).ok()
 }
 
-/// They are separated by commas or white space.
+/// They are separated by commas or line ends. A space may be part of a name, so it is refused.
 pub fn annotated(pod: &Pod) -> Result<Vec<Scope>, String> {
     let Some(typed) = pod.annotation(ANNOTATION) else { return Ok(Vec::new()) };
-    let words = typed.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty());
+    let words = typed.split([',', '\n', '\r']).map(str::trim).filter(|it| !it.is_empty());
     let scopes = scope::parse_list(&words.collect::<Vec<_>>());
     let scopes = scopes.map_err(|why| format!("in the annotation {ANNOTATION}, {why}"))?;
     match scopes.len() {
@@ -59,10 +59,11 @@ mod tests {
 
     #[test]
     fn the_annotation_is_read_as_people_type_it() {
-        for typed in ["a/b,c", " A/B , c,", "c\r\na/b\n", "a/b c a/b"] {
+        for typed in ["a/b,c", " A/B , c,", "c\r\na/b\n", "a/b, c, a/b"] {
             assert_eq!(read(typed).unwrap(), "a/b, c");
         }
         assert!(read("tenant/").unwrap_err().contains("empty segment"));
+        assert!(read("tenant/Acme Corp").is_err());
         assert!(read(" ").unwrap_err().contains("is empty"));
         let many: Vec<_> = (0..30).map(|n| n.to_string()).collect();
         assert!(read(&many.join(",")).unwrap_err().contains("more than 29"));

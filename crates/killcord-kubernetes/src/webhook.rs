@@ -1,4 +1,4 @@
-//! The admission webhook, which gives each new pod its gate and warns of what would defeat a pause.
+//! The admission webhook, which gives each new pod its gate and warns of what would defeat a stop.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
 use crate::objects::Pod;
-use crate::{gate, probes, scopes};
+use crate::{GUARD_LABEL, gate, probes, scopes};
 
 /// A review holds a pod twice, and the API server takes none above 3 MiB.
 const REVIEW_BYTES: usize = 8 << 20;
@@ -33,6 +33,7 @@ pub async fn serve(listener: TcpListener, tls: ServerConfig, image: &str) {
         async |State(image): State<Arc<str>>, Json(review)| Json(answer(&review, Some(&image)));
     let observe = async |Json(review)| Json(answer(&review, None));
     let routes = Router::new().route("/enforce", post(enforce)).route("/observe", post(observe));
+    let routes = routes.route("/label", post(async |Json(review)| Json(answer_label(&review))));
     let routes = routes.layer(DefaultBodyLimit::max(REVIEW_BYTES)).with_state(image.into());
     let (tls, room) = (TlsAcceptor::from(Arc::new(tls)), Arc::new(Semaphore::new(CONNECTIONS)));
     loop {
@@ -80,6 +81,24 @@ fn answer(review: &Value, image: Option<&str>) -> Value {
             response["status"] = json!({"code": 400, "message": why});
         }
     }
+    review_with(&response)
+}
+
+/// A verdict counts only pods that have joined, so whoever changes a label is told which have not.
+fn answer_label(review: &Value) -> Value {
+    let request = &review["request"];
+    let enforces = |which: &str| request[which]["metadata"]["labels"][GUARD_LABEL] == "enforce";
+    let warnings: &[&str] = match (enforces("oldObject"), enforces("object")) {
+        (false, true) => &[
+            "killcord: a stop misses running pods until their node's agent adopts them; compare `killcord status` with `kubectl get pods`",
+        ],
+        (true, false) => &["killcord: new pods here will run, even under a stop or a pause"],
+        _ => &[],
+    };
+    review_with(&json!({"uid": request["uid"], "allowed": true, "warnings": warnings}))
+}
+
+fn review_with(response: &Value) -> Value {
     json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 }
 

@@ -2,10 +2,11 @@
 image: ""
 imagePullSecrets: []
 
-# The cluster's name in scopes, as in k8s/CLUSTER/NAMESPACE.
+# The cluster's name in scopes, as in k8s/CLUSTER/NAMESPACE. To change it, uninstall first.
 cluster: main
 
 # How long a pod may run without word from a controller. It is from 2s to 60s.
+# Running pods keep the lease that they joined with.
 lease: 5s
 
 etcd:
@@ -47,8 +48,11 @@ controller:
 
 node:
   # Without the agents there are only the controllers, and no pod is guarded from outside.
+  # To turn them off later, uninstall first.
   enabled: true
   # Give it no CPU limit: a throttled agent is late, and its pods freeze.
   resources:
     requests: {cpu: 50m, memory: 64Mi}
+  # On other nodes, running pods are not guarded and new ones wait at their gates. To narrow it,
+  # uninstall first.
   nodeSelector: {}

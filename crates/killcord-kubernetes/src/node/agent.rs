@@ -131,6 +131,7 @@ impl Agent {
             Some(present) = self.present.recv() => self.reconcile(Some(present)),
             Some(entries) = self.lookout.dead_guards.recv() => {
                 entries.into_iter().for_each(|entry| self.bundle.on_guard_ended(entry));
+                self.pods.save_at_once();
             }
             // A connection makes new entries only until its own token expires.
             Ok(()) = self.settings.changed() => self.disconnect(),

@@ -62,6 +62,11 @@ impl Pods {
         }
     }
 
+    /// For a goodbye that is owed, of which the next agent would find no other trace.
+    pub fn save_at_once(&mut self) {
+        self.save_by = BootTime::AT_ONCE;
+    }
+
     pub fn take_news(&mut self) {
         let news = changes::take(&self.news);
         for pod in self.all.iter_mut().filter(|pod| pod.watch.is_some_and(|it| news.contains(&it)))

@@ -19,7 +19,10 @@
 apiVersion: v1
 kind: Secret
 type: kubernetes.io/tls
-metadata: {name: killcord-tls}
+metadata:
+  name: killcord-tls
+  # Operators and guards have copies of its authority, which should outlast an uninstall.
+  annotations: {helm.sh/resource-policy: keep}
 data: {{ toJson $files }}
 {{- end }}
 {{- if .Values.node.enabled }}
@@ -86,4 +89,14 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
   {{- end }}
+  - name: label.guard.killcord
+    failurePolicy: Ignore
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 2
+    clientConfig:
+      caBundle: {{ $ca }}
+      service: {namespace: {{ quote $namespace }}, name: killcord-webhook, path: /label}
+    objectSelector: {matchLabels: {killcord/guard: enforce}}
+    rules: [{apiGroups: [""], apiVersions: [v1], resources: [namespaces], operations: [UPDATE]}]
 {{- end }}
