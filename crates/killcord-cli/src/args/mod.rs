@@ -1,29 +1,31 @@
-//! The command line.
+//! The list of commands, and the options that several of them share.
 
 mod budget;
 mod cluster;
+mod fleet;
+mod guards;
 mod issuer;
+mod ledger;
+mod token;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, Parser, Subcommand};
-use killcord::{Mode, Scope};
-use killcord_net::settings;
+use clap::{Args, Parser, Subcommand};
+use killcord::Scope;
 use killcord_proto::base::ids::Digest;
-use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::base::time::{format_duration, parse_duration};
-use killcord_proto::base::{limits, named, text, ticket};
-use killcord_proto::store::issuers;
-use killcord_proto::store::tokens::token_name;
-use killcord_supervisor::Mechanism;
+use killcord_proto::base::{limits, text, ticket};
 
 pub use self::budget::{Budget, SetBudget};
 pub use self::cluster::{Cluster, Node};
+pub use self::fleet::{Drill, Forget, Log, Restrict, Resume, Status, Top};
+pub use self::guards::{Gateway, Run};
 pub use self::issuer::Issuer;
+pub use self::ledger::{EtcdArgs, Migrate, Recover, Restore, Serve, StoreArgs};
+pub use self::token::Token;
 use crate::demo::part::Part;
-use crate::exit::Exit;
 
 const ENVIRONMENT: &str = "\
 Environment:
@@ -163,102 +165,6 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct EtcdArgs {
-    /// Keep the ledger on this etcd cluster, which any number of controllers can share
-    #[arg(long, value_name = "URL,URL,...", value_delimiter = ',')]
-    pub etcd: Vec<String>,
-    /// What all its keys begin with
-    #[arg(long, value_name = "PREFIX", default_value = "/killcord", requires = "etcd")]
-    pub etcd_prefix: String,
-    /// The authority that signed etcd's certificates [default: the system's]
-    #[arg(long, value_name = "FILE", requires = "etcd")]
-    pub etcd_ca: Option<PathBuf>,
-    /// A client certificate to show etcd
-    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
-    pub etcd_cert: Option<PathBuf>,
-    /// That certificate's key
-    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
-    pub etcd_key: Option<PathBuf>,
-    /// The user to log in to etcd as
-    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
-    pub etcd_user: Option<String>,
-    /// Holds that user's password
-    #[arg(long, value_name = "FILE", requires = "etcd_user")]
-    pub etcd_password_file: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct StoreArgs {
-    /// The embedded store's folder [default: ~/.local/share/killcord/data]
-    #[arg(long, value_name = "DIR", conflicts_with = "etcd")]
-    pub data: Option<PathBuf>,
-    #[command(flatten)]
-    pub etcd: EtcdArgs,
-}
-
-#[derive(Args)]
-#[command(mut_arg("etcd", |etcd| etcd.required(true)))]
-pub struct Migrate {
-    /// The folder to retire [default: ~/.local/share/killcord/data]
-    #[arg(long, value_name = "DIR")]
-    pub data: Option<PathBuf>,
-    #[command(flatten)]
-    pub etcd: EtcdArgs,
-}
-
-#[derive(Args)]
-pub struct MaxLease {
-    /// The most that a worker's lease and grace may add up to
-    #[arg(long, value_name = "D", default_value = "60s", value_parser = lease)]
-    pub max_lease: Duration,
-}
-
-#[derive(Args)]
-pub struct Serve {
-    #[command(flatten)]
-    pub store: StoreArgs,
-    #[command(flatten)]
-    pub max_lease: MaxLease,
-    /// The one port for the API and the workers
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7117")]
-    pub listen: String,
-    #[command(flatten)]
-    pub tls: TlsArgs,
-    /// How long later stops go on waiting for a lapsed worker
-    #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
-    pub forget_after: Duration,
-    /// How many workers one token may have, not counting the lapsed
-    #[arg(long, value_name = "N", default_value_t = limits::DEFAULT_ENTRIES_PER_TOKEN)]
-    pub workers_per_token: usize,
-    /// A TOML file that says whom to tell of stops, trips and resumes
-    #[arg(long, value_name = "FILE")]
-    pub notify: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct ModeArg {
-    /// enforce; fail-open, to work through an outage; or observe, to stop nothing [default: KILLCORD_MODE, or enforce]
-    #[arg(long)]
-    mode: Option<Mode>,
-}
-
-impl ModeArg {
-    pub fn chosen(&self) -> anyhow::Result<Mode> {
-        match self.mode.map_or_else(settings::mode, Ok).map_err(|why| Exit::Usage.because(why))? {
-Mode::Off => Err(Exit::Usage.because("the mode `off` is only for the libraries; use `observe`, or do without this command")),
-mode => Ok(mode),
-}
-    }
-}
-
-#[derive(Args)]
-pub struct NeverFailOpen {
-    /// Give your word that no worker has ever had the mode fail-open, so that time can fence the old ones
-    #[arg(long)]
-    pub never_fail_open: bool,
-}
-
-#[derive(Args)]
 pub struct TlsArgs {
     /// Serve TLS, with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -272,138 +178,6 @@ pub struct TlsArgs {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("routes").required(true).args(["config", "upstream"])))]
-pub struct Gateway {
-    /// A TOML file of routes
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// The one upstream, such as https://api.openai.com
-    #[arg(long, value_name = "URL")]
-    pub upstream: Option<String>,
-    /// The variable that holds its real key
-    #[arg(long, value_name = "VAR", conflicts_with = "config")]
-    pub upstream_key_env: Option<String>,
-    /// It is an MCP server: inspect every request, whatever its path and headers
-    #[arg(long, conflicts_with = "config")]
-    pub mcp: bool,
-    /// Where agents connect [default: the file's `listen`, or 127.0.0.1:7118]
-    #[arg(long, value_name = "ADDR")]
-    pub listen: Option<String>,
-    /// Models' prices for budgets in usd, as the JSON that pydantic's genai-prices publishes
-    #[arg(long, value_name = "FILE")]
-    pub prices: Option<PathBuf>,
-    /// Log one line for each request, with its agent, scopes, epochs and outcome
-    #[arg(long)]
-    pub access_log: bool,
-    /// Serve /metrics on this address, over plain HTTP and without a token
-    #[arg(long, value_name = "ADDRESS")]
-    pub metrics_listen: Option<String>,
-    #[command(flatten)]
-    pub tls: TlsArgs,
-    /// A scope of all that passes this gateway, such as its zone
-    #[arg(long, value_parser = Scope::parse)]
-    pub scope: Vec<Scope>,
-    #[command(flatten)]
-    pub mode: ModeArg,
-    /// What operators see [default: `gateway@`, the host and process id]
-    #[arg(long, value_parser = |typed: &str| text::name("name", typed))]
-    pub name: Option<String>,
-    /// How long it forwards without hearing from a controller
-    #[arg(long, value_name = "D", default_value = "5s", value_parser = lease)]
-    pub lease: Duration,
-    /// How long requests have to finish after SIGTERM; a second signal cuts them at once
-    #[arg(long, value_name = "D", default_value = "10m", value_parser = parse_duration)]
-    pub drain: Duration,
-    /// [default: one for each core]
-    #[arg(long, value_name = "N")]
-    pub threads: Option<std::num::NonZero<usize>>,
-}
-
-#[derive(Args)]
-pub struct Run {
-    /// A scope of this work; a stop on any of them ends it
-    #[arg(long, required = true, value_parser = Scope::parse)]
-    pub scope: Vec<Scope>,
-    /// What operators see [default: the host and process id]
-    #[arg(long, value_parser = |typed: &str| text::name("name", typed))]
-    pub name: Option<String>,
-    #[command(flatten)]
-    pub mode: ModeArg,
-    /// How long it may run without hearing from a controller
-    #[arg(long, value_name = "D", default_value = "5s", value_parser = lease)]
-    pub lease: Duration,
-    /// On a stop, send SIGTERM and wait this long before killing
-    #[arg(long, value_name = "D", value_parser = parse_duration)]
-    pub grace: Option<Duration>,
-    /// Wait for a lease, and for a resume, instead of exiting 75 or 77
-    #[arg(long)]
-    pub wait: bool,
-    /// A shell command that cancels work handed elsewhere; run whenever the tree ends, until it succeeds
-    #[arg(long, value_name = "COMMAND", value_parser = shell_command)]
-    pub cleanup: Option<String>,
-    /// Run the command as this user, who cannot reach the supervisor or its token
-    #[arg(long)]
-    pub user: Option<String>,
-    /// Refuse to start without this containment: cgroup or pid-namespace
-    #[arg(long, value_name = "KIND")]
-    pub require_containment: Vec<Mechanism>,
-    /// Use only this containment, even where more is possible: cgroup, pid-namespace or subreaper
-    #[arg(long, value_name = "KIND", conflicts_with = "require_containment")]
-    pub weaken_containment: Option<Mechanism>,
-    #[arg(required = true, trailing_var_arg = true)]
-    pub command: Vec<OsString>,
-}
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["scope", "all", "worker"])))]
-pub struct Restrict {
-    /// Covers this scope and all beneath it
-    #[arg(value_parser = Scope::parse)]
-    pub scope: Option<Scope>,
-    /// Covers everything
-    #[arg(long)]
-    pub all: bool,
-    /// Covers the workers of this name, with their forks and restarts, and voids no ticket
-    #[arg(long, value_name = "NAME", value_parser = named::parse)]
-    pub worker: Option<String>,
-    /// For the log and the workers
-    #[arg(long, value_name = "TEXT")]
-    pub reason: Option<OsString>,
-    /// Makes a repeat of this command harmless [default: random]
-    #[arg(long, value_name = "KEY", value_parser = |typed: &str| text::name("id", typed))]
-    pub id: Option<String>,
-    /// How long to wait for the verdict [default: until the leases have ended]
-    #[arg(long, value_name = "D", value_parser = parse_duration)]
-    pub timeout: Option<Duration>,
-    /// Exit 0 even if nothing matched
-    #[arg(long)]
-    pub allow_unmatched: bool,
-    /// While no controller can take it, go on trying until it is committed
-    #[arg(long)]
-    pub keep_trying: bool,
-    /// List who and what it would reach, and write nothing
-    #[arg(long)]
-    pub dry_run: bool,
-}
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["scope", "all"])))]
-pub struct Drill {
-    /// Asks the workers that a stop on this scope would
-    #[arg(value_parser = Scope::parse)]
-    pub scope: Option<Scope>,
-    /// Asks every worker
-    #[arg(long)]
-    pub all: bool,
-    /// For the log
-    #[arg(long, value_name = "TEXT")]
-    pub reason: Option<OsString>,
-    /// How long to wait for answers [default: until the leases have ended]
-    #[arg(long, value_name = "D", value_parser = parse_duration)]
-    pub timeout: Option<Duration>,
-}
-
-#[derive(Args)]
 pub struct Consent {
     /// For the log
     #[arg(long, value_name = "TEXT")]
@@ -413,157 +187,10 @@ pub struct Consent {
     pub yes: bool,
 }
 
-#[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["scope", "all", "worker", "epoch"])))]
-pub struct Resume {
-    /// Lifts what was placed on exactly this scope
-    #[arg(value_parser = Scope::parse)]
-    pub scope: Option<Scope>,
-    /// Lifts what was placed with --all
-    #[arg(long)]
-    pub all: bool,
-    /// Lifts what was placed with --worker
-    #[arg(long, value_name = "NAME", value_parser = named::parse)]
-    pub worker: Option<String>,
-    /// Lifts this one stop or pause
-    #[arg(long, value_name = "N", value_parser = number)]
-    pub epoch: Option<u64>,
-    #[command(flatten)]
-    pub consent: Consent,
-}
-
-#[derive(Args)]
-pub struct Top {
-    /// Count only the work in this scope, to see one tenant's tools, say
-    pub scope: Option<Scope>,
-    /// How many scopes, and how many workers, to show [default: 10, or 100 with --json]
-    #[arg(long, value_name = "N")]
-    pub limit: Option<usize>,
-}
-
 #[derive(Subcommand)]
 pub enum Notify {
     /// Send a test to each recipient, and exit non-zero unless all take it
     Test,
-}
-
-#[derive(Args)]
-pub struct Status {
-    /// Show only what concerns this scope, or the worker with this name
-    #[arg(value_name = "SCOPE | WORKER")]
-    pub about: Option<String>,
-    /// Show the verdict of this stop or pause
-    #[arg(long, value_name = "N", conflicts_with = "about", value_parser = number)]
-    pub epoch: Option<u64>,
-    /// How many stops, and how many workers, to show
-    #[arg(long, value_name = "N", default_value_t = 100)]
-    pub limit: usize,
-    /// Go on from an earlier page's stops_cursor
-    #[arg(long, value_name = "N")]
-    pub stops_cursor: Option<u64>,
-    /// Go on from an earlier page's workers_cursor
-    #[arg(long, value_name = "N")]
-    pub workers_cursor: Option<u64>,
-}
-
-#[derive(Args)]
-pub struct Log {
-    /// Show only what lies above or beneath this scope
-    #[arg(long, value_parser = Scope::parse)]
-    pub scope: Option<Scope>,
-    /// Show only what is younger than this
-    #[arg(long, value_name = "D", value_parser = parse_duration)]
-    pub since: Option<Duration>,
-    /// Go on printing new records, and verdicts as they rise
-    #[arg(long, short)]
-    pub follow: bool,
-    /// How many of the newest records to show
-    #[arg(long, value_name = "N", default_value_t = limits::PAGE)]
-    pub limit: usize,
-    /// Go on from an earlier page's cursor
-    #[arg(long, value_name = "N", conflicts_with = "follow")]
-    pub cursor: Option<u64>,
-}
-
-#[derive(Subcommand)]
-pub enum Token {
-    /// Make a token and print it, this once
-    Create {
-        #[arg(value_parser = token_name)]
-        name: String,
-        /// admin, operator, stopper, viewer, worker or agent
-        #[arg(long)]
-        role: Role,
-        /// Limit it to this scope and all beneath it
-        #[arg(long, value_parser = Scope::parse)]
-        scope: Vec<Scope>,
-        /// Let a worker `observe` or `fail-open`, or let an operator `forget`
-        #[arg(long, value_name = "WHAT", value_delimiter = ',')]
-        allow: Vec<Privilege>,
-        /// Give it no secret, and let that issuer's signed tokens stand for it
-        #[arg(long, requires = "claim", value_parser = issuers::name)]
-        issuer: Option<String>,
-        /// What those must claim; a value may end in `*`
-        #[arg(long, value_name = "NAME=VALUE", requires = "issuer", value_parser = issuer::claim)]
-        claim: Vec<(String, String)>,
-    },
-    /// Show the valid tokens, without their secrets
-    List,
-    /// Give a token a new secret, and print it; the old one works for a while longer
-    Rotate {
-        #[arg(value_parser = token_name)]
-        name: String,
-        /// How long the old secret stays valid; 0s ends it, and any older, at once
-        #[arg(long, value_name = "D", default_value = "1h", value_parser = parse_duration)]
-        overlap: Duration,
-    },
-    /// Replace a lost admin token, through the store itself
-    ResetAdmin(StoreArgs),
-    /// End a token; its workers are held within a lease
-    Revoke {
-        #[arg(value_parser = token_name)]
-        name: String,
-    },
-}
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["workers", "lost"])))]
-pub struct Forget {
-    /// Each worker's name, or its number as `status` shows it, such as '#12'
-    pub workers: Vec<String>,
-    /// Every lapsed worker, or those with a scope of their own at or beneath this one. It skips those that fail open or have work elsewhere
-    #[arg(long, value_name = "SCOPE", value_parser = Scope::parse, conflicts_with = "epoch")]
-    pub lost: Option<Option<Scope>>,
-    /// Also look among the workers that this stop's verdict names, after --forget-after has passed
-    #[arg(long, value_name = "N", value_parser = number)]
-    pub epoch: Option<u64>,
-    #[command(flatten)]
-    pub consent: Consent,
-}
-
-#[derive(Args)]
-pub struct Restore {
-    /// A file from `killcord backup`
-    pub file: PathBuf,
-    #[command(flatten)]
-    pub store: StoreArgs,
-    #[command(flatten)]
-    pub max_lease: MaxLease,
-    #[command(flatten)]
-    pub word: NeverFailOpen,
-    #[command(flatten)]
-    pub consent: Consent,
-}
-
-#[derive(Args)]
-pub struct Recover {
-    /// Recover although no worker has yet shown that history was lost
-    #[arg(long)]
-    pub force: bool,
-    #[command(flatten)]
-    pub word: NeverFailOpen,
-    #[command(flatten)]
-    pub consent: Consent,
 }
 
 fn fingerprint(typed: &str) -> Result<Digest, &'static str> {
@@ -583,15 +210,6 @@ fn lease(typed: &str) -> Result<Duration, String> {
 
 fn checked_ticket(typed: &str) -> Result<String, ticket::TicketError> {
     ticket::decode(typed).map(|_| typed.into())
-}
-
-/// An empty command would succeed, and so confirm that work had ended.
-fn shell_command(typed: &str) -> Result<String, &'static str> {
-    if typed.trim().is_empty() {
-        Err("the command is empty; is a variable unset?")
-    } else {
-        Ok(typed.into())
-    }
 }
 
 /// A reason that is too long, or is not UTF-8, must not cost a stop.
