@@ -124,18 +124,18 @@ class Namespace:
     def kubectl(self, *words, **options):
         return self.killcord.kubectl("-n", self.name, *words, **options)
 
+    def kubectl_with_warnings(self, *words, **options):
+        command = ["sh", "-c", 'kubectl "$@" 2>&1', "sh", "-n", self.name, *words]
+        return self.killcord.cluster.call(*command, **options)
+
     def label(self, guard):
-        """Returns the warnings."""
         label = f"killcord/guard={guard}" if guard else "killcord/guard-"
-        script = f"kubectl label --overwrite namespace {self.name} {label} 2>&1"
-        return self.killcord.cluster.call("sh", "-c", script)
+        return self.kubectl_with_warnings("label", "--overwrite", "namespace", self.name, label)
 
     def create(self, kind, name, version="v1", metadata=None, **fields):
-        """Returns the warnings."""
         metadata = {"name": name, **(metadata or {})}
         text = json.dumps({"apiVersion": version, "kind": kind, "metadata": metadata, **fields})
-        script = f"kubectl create -n {self.name} -f - 2>&1"
-        return self.killcord.cluster.call("sh", "-c", script, input=text)
+        return self.kubectl_with_warnings("create", "-f", "-", input=text)
 
     def spec(self, node=None, script=LOOP, **container):
         name = {"name": "NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
