@@ -1,7 +1,9 @@
 import asyncio
 import signal
+import threading
 
 import pytest
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import StructuredTool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
@@ -88,13 +90,32 @@ def test_a_tool_under_langchains_middleware_and_the_decorator_counts_once(guard,
     asyncio.run(agent(model, guard, [tool]).ainvoke(GO))
     assert settled_spending("b") == 2
 
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_calls_of_one_tool_that_overlap_count_once_each(guard, is_async):
+    set_budget("b", "tools/email", 100, "wait")
+    send = killcord.guarded("tools/email")(lambda: "sent")
+    arrivals, later_has_ended = [], threading.Event()
+
+    def email():
+        arrivals.append(me := object())
+        if arrivals[0] is me:
+            assert later_has_ended.wait(45)
+        return send()
+
+    class Ends(BaseCallbackHandler):
+        def on_tool_end(self, *_args, **_kwargs):
+            threading.Timer(0.1, later_has_ended.set).start()
+
+    tool = StructuredTool.from_function(email, description="email", callbacks=[Ends()])
     graph = StateGraph(MessagesState)
     graph.add_node("tools", KillcordMiddleware(guard).node(ToolNode([tool])))
     graph.add_edge(START, "tools")
-    calls = [{"name": "email", "args": {}, "id": str(number)} for number in range(4)]
+    calls = [{"name": "email", "args": {}, "id": str(number)} for number in range(2)]
+    state = {"messages": [{"role": "ai", "content": "", "tool_calls": calls}]}
     with guard.grant():
-        graph.compile().invoke({"messages": [{"role": "ai", "content": "", "tool_calls": calls}]})
-    assert settled_spending("b") == 6
+        asyncio.run(graph.compile().ainvoke(state)) if is_async else graph.compile().invoke(state)
+    assert settled_spending("b") == 2
 
 
 @pytest.mark.parametrize(

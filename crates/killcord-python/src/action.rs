@@ -124,8 +124,7 @@ impl Action {
         if context.in_generators.bind(py).is_empty() && context.get.call0(py)?.is_none(py) {
             return Ok(None);
         }
-        let found =
-            context.module.call_method1(py, intern!(py, "enclosing_action"), (&self.grant,))?;
+        let found = context.module.call_method0(py, intern!(py, "enclosing_action"))?;
         let Ok(outer) = found.cast_bound::<Self>(py) else { return Ok(None) };
         let state = outer.get().state.lock();
         Ok(state.running.clone().filter(|_| state.forks == forks()))

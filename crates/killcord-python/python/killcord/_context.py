@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from killcord._errors import Error, Held, Stopped, refusal_in
-from killcord._native import Action, Grant, segment, ticket_scopes
+from killcord._native import Action, Grant, segment
 from killcord._work import Work
 
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -57,8 +57,9 @@ BLOCK: ContextVar[Action | Block | None] = ContextVar("killcord.block", default=
 PATIENCE: ContextVar[Callable[[Held | None], float | None] | None] = ContextVar(
     "killcord.patience", default=None
 )
-# Actions that a framework's hooks have begun for calls, around which they could open no block.
-BESIDE: ContextVar[list[Action] | None] = ContextVar("killcord.beside", default=None)
+# A framework's hooks can begin an action for a call, but open no block around it. This is given
+# the innermost action that has a block, and finds the one within it for the running call.
+WITHIN: ContextVar[Callable[[Action], Action] | None] = ContextVar("killcord.within", default=None)
 IN_FRAMES: dict[FrameType, list[Action | Block]] = {}
 
 
@@ -84,17 +85,13 @@ def innermost() -> Action | Block | None:
     return block
 
 
-def enclosing_action(grant: Grant) -> Action | None:
+def enclosing_action() -> Action | None:
     """The action that may be another layer around the call that is about to begin."""
-    beside = BESIDE.get() or []
-    for action in list(beside):
-        if ticket_scopes(action.grant.ticket) == ticket_scopes(grant.ticket):
-            with contextlib.suppress(ValueError):
-                beside.remove(action)
-                return action
     for block in outward(innermost()):
-        if isinstance(block, Action | Background):
-            return block if isinstance(block, Action) else None
+        if isinstance(block, Background):
+            break
+        if isinstance(block, Action):
+            return within(block) if (within := WITHIN.get()) else block
     return None
 
 

@@ -11,15 +11,16 @@ from uuid import UUID
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ToolCallRequest
 from langchain.agents.middleware.types import PrivateStateAttr
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.graph import StateGraph
 from typing_extensions import NotRequired
 
 from killcord import Action, Error, Grant, Guard, Held, Invalid, _native
-from killcord._context import BESIDE, current_grant, tool_action, unavailable
+from killcord._context import WITHIN, current_grant, tool_action, unavailable
 from killcord._unfinished_runs import answer_open_calls, has_new_message, last_id
 from killcord._wrapping import Original, wrap
 
@@ -47,8 +48,7 @@ class _Inner(BaseCallbackHandler):
     def __init__(self, step: Action, wait: float | None) -> None:
         self._step, self._grant, self._wait = step, step.grant, wait
         self._lock = threading.Lock()
-        self._tools: dict[UUID, Action] | None = {}
-        self._beside: list[Action] = []
+        self._tools: dict[UUID | None, Action] | None = {}
 
     def on_llm_start(self, *_args: Any, **_kwargs: Any) -> None:
         with self._grant.action(wait=self._wait):
@@ -59,35 +59,33 @@ class _Inner(BaseCallbackHandler):
     def on_tool_start(
         self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **_kwargs: Any
     ) -> None:
-        # Another call of the same tool is no layer around this one.
-        token = BESIDE.set(None)
-        try:
-            with tool_action(self._grant, serialized["name"], self._wait) as action, self._lock:
-                if self._tools is not None:
-                    action.detach()
-                    self._tools[run_id] = action
-                    self._beside.append(action)
-        finally:
-            BESIDE.reset(token)
+        with tool_action(self._grant, serialized["name"], self._wait) as action, self._lock:
+            if self._tools is not None:
+                action.detach()
+                self._tools[run_id] = action
 
     def on_tool_end(self, *_args: Any, run_id: UUID, **_kwargs: Any) -> None:
         with self._lock:
             if self._tools and run_id in self._tools:
-                action = self._tools.pop(run_id)
-                action.end()
-                with contextlib.suppress(ValueError):
-                    self._beside.remove(action)
+                self._tools.pop(run_id).end()
 
     on_tool_error = on_tool_end
 
+    def _running_call(self, around: Action) -> Action:
+        """Calls of one tool may run side by side, so only the run's id tells whose code this is."""
+        callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+        if around is self._step and isinstance(callbacks, BaseCallbackManager):
+            return (self._tools or {}).get(callbacks.parent_run_id, around)
+        return around
+
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        token, beside = _INNER.set(self), BESIDE.set(self._beside)
+        token, within = _INNER.set(self), WITHIN.set(self._running_call)
         try:
             yield
         finally:
             _INNER.reset(token)
-            BESIDE.reset(beside)
+            WITHIN.reset(within)
             with self._lock:
                 unfinished, self._tools = self._tools or {}, None
             for action in unfinished.values():
