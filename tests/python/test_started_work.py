@@ -370,6 +370,15 @@ def test_clients_and_pools_that_a_stopped_tenant_started_serve_the_next(processe
     assert (processes.python(SHARED).wait(), processes.effects.lines()) == (0, ["stopped", "True"])
 
 
+async def test_a_cancellation_that_outruns_the_news_of_its_stop_is_still_a_stop(operator, guard):
+    with pytest.raises(killcord.Stopped):
+        async with guard.grant().action():
+            # This blocks the loop, which so has no chance to hear of it.
+            operator.stop("prod", timeout=0)
+            eventually(lambda: operator.status()["stops"][0]["counts"]["draining"])
+            raise asyncio.CancelledError
+
+
 @pytest.mark.parametrize("form", ["coroutine", "task"])
 async def test_guarded_covers_the_awaitable_that_a_plain_function_returns(
     operator, guard, model, form

@@ -157,11 +157,14 @@ class Cancelling:
         self._cancel = cancel
         self._listening = _listening(grant._guard, self._look)
 
+    def _ended(self) -> Stopped | None:
+        return next(filter(None, (grant._ended() for grant in self.grants)), None)
+
     def _look(self) -> None:
         # Only once, so that the task can await its own clean-up.
         if self.stop is not None:
             return
-        self.stop = next(filter(None, (grant._ended() for grant in self.grants)), None)
+        self.stop = self._ended()
         if self.stop is None:
             return
         if self._cancel:
@@ -198,6 +201,9 @@ class Cancelling:
         self._listening.__exit__(None, None, None)
         self._listeners.ending.pop(self, None)
         self.is_open = False
+        # The thread that ends an action's tasks may hear of the stop before this loop does.
+        if self.stop is None and isinstance(error, asyncio.CancelledError):
+            self.stop = self._ended()
         if self.stop is None:
             return
         if self._cancelled and hasattr(self._cancelled, "uncancel"):
