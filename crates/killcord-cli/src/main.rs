@@ -20,7 +20,6 @@ use clap::{CommandFactory, Parser};
 use killcord_client::Client;
 use killcord_net::settings::Settings;
 use killcord_proto::base::restriction::RestrictionKind;
-use rustix::process::Signal;
 
 use crate::access::{grants, issuer, reset_admin, token};
 use crate::args::{Cli, Command, Token};
@@ -33,8 +32,8 @@ use crate::store::{backup, migrate, recover, upgrade};
 
 fn main() -> ExitCode {
     killcord_supervisor::become_keeper_if_asked();
-    if killcord_guard::roles::last_goodbye::say_if_asked() {
-        killcord_supervisor::exit_like(ExitStatus::from_raw(Signal::TERM.as_raw()));
+    if let Some(signal) = killcord_guard::roles::last_goodbye::say_if_asked() {
+        killcord_supervisor::exit_like(ExitStatus::from_raw(signal));
     }
     let Cli { command, json } = Cli::parse();
     let exit = dispatch(command, Output { json }).unwrap_or_else(|failure| {

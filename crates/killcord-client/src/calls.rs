@@ -40,7 +40,27 @@ pub enum ClientError {
     Settings(#[from] SettingError),
 }
 
+/// The three kinds of error that a binding tells apart.
+#[derive(Debug)]
+pub enum Blame {
+    Invalid,
+    Denied,
+    Unreachable,
+}
+
 impl ClientError {
+    pub fn blame(&self) -> Blame {
+        match self {
+            Self::Settings(_) => Blame::Invalid,
+            Self::Api(problem) => match problem.code {
+                Code::Invalid | Code::NotFound | Code::Conflict | Code::TooLarge => Blame::Invalid,
+                Code::Unauthorized | Code::Forbidden => Blame::Denied,
+                _ => Blame::Unreachable,
+            },
+            Self::Unreachable { .. } => Blame::Unreachable,
+        }
+    }
+
     /// Whether this is about one controller, so that another might do better.
     pub fn is_transient(&self) -> bool {
         match self {

@@ -16,7 +16,7 @@ use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::time::{millis, parse_duration};
 use serde_json::Value;
 
-pub use crate::calls::{Call, Client, ClientError};
+pub use crate::calls::{Blame, Call, Client, ClientError};
 
 type Reply<T> = Result<T, ClientError>;
 

@@ -4,6 +4,7 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::{fmt, fs, io};
 
 use killcord_net::linux::readable;
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, test_kill_process};
 use tokio::io::unix::AsyncFd;
 
 /// A way to learn that a process has ended.
@@ -50,23 +51,59 @@ pub struct Identity {
     pid: i32,
 }
 
-/// A process's start time, and whether all its threads have ended.
-fn stat(pid: impl fmt::Display) -> Option<(u64, bool)> {
+struct Stat {
+    started: u64,
+    parent: i32,
+    /// Whether all its threads have.
+    has_ended: bool,
+}
+
+fn stat(pid: impl fmt::Display) -> Option<Stat> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
     // A process whose first thread has ended looks like a zombie too.
     let has_ended = ["Z", "X"].contains(&fields[0]) && fields.get(17)?.parse::<u32>().ok()? <= 1;
-    Some((fields.get(19)?.parse().ok()?, has_ended))
+    Some(Stat {
+        started: fields.get(19)?.parse().ok()?,
+        parent: fields[1].parse().ok()?,
+        has_ended,
+    })
 }
 
 impl Identity {
     pub fn of(pid: i32) -> Option<Self> {
-        Some(Self { started: stat(pid)?.0, pid })
+        Some(Self { started: stat(pid)?.started, pid })
+    }
+
+    /// Gives `None` for one that has ended.
+    pub fn with_parent(pid: i32) -> Option<(Self, i32)> {
+        let Stat { started, parent, .. } = stat(pid).filter(|it| !it.has_ended)?;
+        Some((Self { started, pid }, parent))
+    }
+
+    pub fn pid(self) -> i32 {
+        self.pid
+    }
+
+    pub fn could_descend_from(self, other: Self) -> bool {
+        self != other && self.started >= other.started
+    }
+
+    /// Its `KILLCORD_ACTIONS`.
+    pub fn marks(self) -> String {
+        marks_in(Path::new(&format!("/proc/{}", self.pid)))
+    }
+
+    /// Unless another process now has its id.
+    pub fn signal(self, signal: Signal) {
+        if let Some(pid) = Pid::from_raw(self.pid).filter(|_| Self::of(self.pid) == Some(self)) {
+            _ = kill_process(pid, signal);
+        }
     }
 
     pub fn own() -> Option<Self> {
-        Some(Self { started: stat("self")?.0, pid: std::process::id().cast_signed() })
+        Some(Self { started: stat("self")?.started, pid: std::process::id().cast_signed() })
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -77,8 +114,7 @@ impl Identity {
     /// One that is missing from `/proc` may only be hidden, so that proves nothing.
     pub fn has_ended(self) -> bool {
         Pid::from_raw(self.pid).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
-            || stat(self.pid)
-                .is_some_and(|(started, has_ended)| has_ended || started != self.started)
+            || stat(self.pid).is_some_and(|now| now.has_ended || now.started != self.started)
     }
 
     /// How the marks begin that its actions put in their children's `KILLCORD_ACTIONS`.
@@ -109,17 +145,16 @@ pub(crate) fn boot_and_namespaces() -> Option<String> {
 
 /// The marks of every process. It can block on a process that is stuck.
 pub(crate) fn all_marks() -> Option<String> {
-    let mut all = String::new();
-    for entry in fs::read_dir("/proc").ok()?.flatten() {
-        let environment = fs::read(entry.path().join("environ")).unwrap_or_default();
-        let variables = environment.split(|&byte| byte == 0);
-        all.extend(
-            variables
-                .filter_map(|it| it.strip_prefix(b"KILLCORD_ACTIONS="))
-                .map(String::from_utf8_lossy),
-        );
-    }
-    Some(all)
+    Some(fs::read_dir("/proc").ok()?.flatten().map(|entry| marks_in(&entry.path())).collect())
+}
+
+fn marks_in(process: &Path) -> String {
+    let environment = fs::read(process.join("environ")).unwrap_or_default();
+    let variables = environment.split(|&byte| byte == 0);
+    variables
+        .filter_map(|it| it.strip_prefix(b"KILLCORD_ACTIONS="))
+        .map(String::from_utf8_lossy)
+        .collect()
 }
 
 static FORKS: AtomicU64 = AtomicU64::new(0);

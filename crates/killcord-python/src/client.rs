@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use killcord_client::{Call, Client, ClientError};
+use killcord_client::{Blame, Call, Client};
 use killcord_guard::roles;
 use killcord_net::settings::Settings;
-use killcord_proto::base::problem::Code;
 use pyo3::prelude::*;
 
 use crate::errors::{Denied, Invalid, Unreachable};
@@ -47,22 +46,10 @@ impl Api {
         let reply =
             waiting::finish(py, roles::spawn(async move { client.call_raw(&call).await })?)?;
         reply.map_err(|error| Unreachable::new_err(error.to_string()))?.map(Vec::from).map_err(
-            |error| match error {
-                ClientError::Settings(error) => Invalid::new_err(error.to_string()),
-                ClientError::Api(problem)
-                    if matches!(
-                        problem.code,
-                        Code::Invalid | Code::NotFound | Code::Conflict | Code::TooLarge
-                    ) =>
-                {
-                    Invalid::new_err(problem.to_string())
-                }
-                ClientError::Api(problem)
-                    if matches!(problem.code, Code::Unauthorized | Code::Forbidden) =>
-                {
-                    Denied::new_err(problem.to_string())
-                }
-                other => Unreachable::new_err(other.to_string()),
+            |error| match error.blame() {
+                Blame::Invalid => Invalid::new_err(error.to_string()),
+                Blame::Denied => Denied::new_err(error.to_string()),
+                Blame::Unreachable => Unreachable::new_err(error.to_string()),
             },
         )
     }

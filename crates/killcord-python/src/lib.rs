@@ -10,7 +10,6 @@ mod guard;
 mod log;
 mod notes;
 mod per_process;
-mod sigterm;
 mod waiting;
 mod worker;
 
@@ -37,14 +36,18 @@ mod _native {
     #[pymodule_export]
     use crate::notes::{Doubt, note_child};
     #[pymodule_export]
-    use crate::sigterm::catch_default_sigterm;
-    #[pymodule_export]
     use crate::waiting::Bell;
 
     /// What a child would inherit. `os.environ` lacks whatever was set with `putenv`.
     #[pyfunction]
     fn environment() -> HashMap<OsString, OsString> {
         std::env::vars_os().collect()
+    }
+
+    /// Call it whenever the program has put the default action back.
+    #[pyfunction]
+    fn catch_default_sigterm() {
+        killcord_guard::roles::last_goodbye::catch_signals();
     }
 
     #[pymodule_init]

@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use killcord::{Builder, Error, Mode, Refusal};
-use killcord_guard::roles::{self, HostedGuard, NestedGuardListener};
+use killcord_guard::roles::{self, HostedGuard, NestedGuardListener, last_goodbye};
 use killcord_proto::base::{limits, text};
 use pyo3::prelude::*;
 use tokio::task::AbortHandle;
 
 use crate::errors::{raise, refused};
 use crate::per_process::PerProcess;
-use crate::{log, sigterm, waiting};
+use crate::{log, waiting};
 
 pub struct Worker {
     options: Builder,
@@ -44,8 +44,8 @@ impl Joined {
         let joining = py.import("killcord._joining")?;
         let executable: Option<PathBuf> = joining.call_method0("executable")?.extract()?;
         let guard = join(HostedGuard::logging_to(options, sink))?;
-        if let Some((executable, variables)) = executable.zip(guard.as_variables()) {
-            sigterm::prepare(&guard, executable, variables);
+        if let Some(executable) = executable {
+            last_goodbye::prepare(&guard, executable, &[libc::SIGTERM]);
         }
         Ok(Self { guard, listener: OnceLock::new() })
     }

@@ -42,9 +42,18 @@ impl HostedGuard {
     }
 
     /// What another program needs in order to say this guard's goodbye, if any could.
-    pub fn as_variables(&self) -> Option<Vec<(&'static str, String)>> {
+    pub(crate) fn as_variables(&self) -> Option<Vec<(&'static str, String)>> {
         self.shared().background.notes.as_ref()?;
         Some(self.shared().settings.as_ref()?.as_variables())
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        std::sync::Arc::ptr_eq(&self.keep_open, &other.keep_open)
+    }
+
+    /// The first step of [`Guard::close`], after which no action begins.
+    pub fn begin_leaving(&self) {
+        _ = self.shared().with(Worker::leave);
     }
 
     /// A scope of the ticket on which this guard would hear of no stop.

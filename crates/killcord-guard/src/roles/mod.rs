@@ -61,5 +61,6 @@ pub fn notes() -> Option<Arc<Notes>> {
 }
 
 pub mod last_goodbye {
-    pub use crate::witness::last_goodbye::{NAME, VARIABLE, say_if_asked};
+    pub use crate::witness::fatal_signals::{Signals, catch_signals, prepare};
+    pub use crate::witness::last_goodbye::say_if_asked;
 }

@@ -19,15 +19,15 @@ pub const VARIABLE: &str = "KILLCORD_GOODBYE";
 const CHILDREN_TIMEOUT: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// Returns whether this process was started for that, and has done what it could.
-pub fn say_if_asked() -> bool {
-    if std::env::args_os().next().is_none_or(|name| name != NAME) {
-        return false;
-    }
+/// If this process was started for that, does what it can, and returns the signal to die of.
+pub fn say_if_asked() -> Option<i32> {
+    let mut arguments = std::env::args_os();
+    arguments.next().filter(|name| name == NAME)?;
     let (done, ended) = std::sync::mpsc::channel();
     _ = std::thread::Builder::new().spawn(move || done.send(say()));
     _ = ended.recv_timeout(TIMEOUT);
-    true
+    // A running program of an earlier release, whose package has been upgraded, names none.
+    Some(arguments.next().and_then(|it| it.to_str()?.parse().ok()).unwrap_or(libc::SIGTERM))
 }
 
 fn say() -> Option<()> {

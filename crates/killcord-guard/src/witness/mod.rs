@@ -3,6 +3,7 @@
 //! Each process leaves [`notes`] of its entries, and of whatever could outlive it. Any other that has
 //! the same user, boot and namespaces can then prove that it has ended. Without proof it says nothing.
 
+pub(crate) mod fatal_signals;
 mod goodbyes;
 pub(crate) mod last_goodbye;
 pub(crate) mod notes;
