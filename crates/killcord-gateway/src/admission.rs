@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use killcord::{Action, Error, Grant, Refusal, Scope};
 use killcord_guard::roles::{Call, GatewayGuard, Reserved, join_tickets};
@@ -14,7 +15,9 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::access::Access;
 use crate::refusals::Denial;
-use crate::{Route, headers};
+use crate::{Route, keys};
+
+const MOST_KEYS: usize = 8;
 
 pub(crate) struct Caller {
     pub name: Arc<str>,
@@ -57,18 +60,15 @@ async fn retry_while_held<T>(
 pub(crate) async fn identify(
     guard: &GatewayGuard,
     route: &Route,
-    headers: &HeaderMap,
+    head: &Parts,
 ) -> Result<Caller, Denial> {
-    if headers::keys(headers).next().is_none() {
-        return Err(Denial::new(
-            StatusCode::UNAUTHORIZED,
-            "killcord_unauthorized",
-            "send an agent token, in `Authorization: Bearer` or `x-api-key`",
-        ));
+    if let Some(advice) = keys::advice(head) {
+        return Err(Denial::new(StatusCode::UNAUTHORIZED, "killcord_unauthorized", advice));
     }
     let known = || {
         let mut refusal = Refusal::UnknownAgent;
-        for (_, key) in headers::keys(headers) {
+        for (_, key) in keys::presented(head).take(MOST_KEYS) {
+            let key = key.trim();
             let credential = Digest::of(key);
             match guard.agent(credential) {
                 Ok(agent) => {

@@ -1,6 +1,6 @@
 //! The file of routes. Each value is checked as it is read, so that an error names its line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http::{HeaderName, Method, Uri};
@@ -30,6 +30,7 @@ pub struct RouteOptions {
     pub(crate) path: Prefix,
     pub(crate) upstream: Upstream,
     pub(crate) key_env: Option<Key>,
+    pub(crate) key_file: Option<KeyFile>,
     pub(crate) key_header: Option<Header>,
     pub(crate) scope: Option<TypedScope>,
     #[serde(default)]
@@ -79,8 +80,9 @@ from_text!(
 );
 from_text!(Upstream(Uri), |text| upstream(text));
 from_text!(Key(Secret), |text| key(text));
+from_text!(KeyFile((Secret, PathBuf)), |text| key_file(text));
 from_text!(
-    /// A method, and a path in which `*` stands for one segment.
+    /// A method, and a path in which `*` stands for one segment, or for the part before its `:`.
     Cleanup((Method, String)), |text| cleanup(text)
 );
 
@@ -131,10 +133,22 @@ fn key(variable: &str) -> Result<Secret, String> {
     Secret::parse(&value, variable).map_err(|error| error.to_string())
 }
 
+fn key_file(path: &str) -> Result<(Secret, PathBuf), String> {
+    // It is not repeated unless it is there, since it may be the key itself.
+    if !Path::new(path).exists() {
+        return Err(
+            "the key's file is not there; give its path, such as /run/secrets/openai".into()
+        );
+    }
+    Ok((Secret::read(path.as_ref()).map_err(|error| error.to_string())?, path.into()))
+}
+
 fn cleanup(text: &str) -> Result<(Method, String), String> {
     let wrong = || format!("{text:?} is not a call such as \"POST /v1/batches/*/cancel\"");
     let (method, pattern) = text.split_once(char::is_whitespace).ok_or_else(wrong)?;
-    let whole_segments = pattern.split('/').all(|segment| segment == "*" || !segment.contains('*'));
+    let whole_segments = pattern.split('/').all(|segment| {
+        segment == "*" || !segment.strip_prefix("*:").unwrap_or(segment).contains('*')
+    });
     method
         .to_ascii_uppercase()
         .parse()
@@ -144,9 +158,15 @@ fn cleanup(text: &str) -> Result<(Method, String), String> {
 }
 
 /// The one route that the command line's flags describe.
-pub fn single(upstream: &str, key_env: Option<&str>, mcp: bool) -> Result<Route, String> {
+pub fn single(
+    upstream: &str,
+    key_env: Option<&str>,
+    key_file: Option<&str>,
+    mcp: bool,
+) -> Result<Route, String> {
     let mut table = toml::Table::from_iter([("upstream".into(), upstream.into())]);
     table.extend(key_env.map(|variable| ("key_env".into(), variable.into())));
+    table.extend(key_file.map(|path| ("key_file".into(), path.into())));
     table.extend(mcp.then(|| ("mcp".into(), true.into())));
     Route::new(table.try_into().map_err(|error: toml::de::Error| error.message().to_owned())?)
 }

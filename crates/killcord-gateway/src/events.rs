@@ -7,10 +7,10 @@ use bytes::Bytes;
 
 use crate::memory::{Buffer, NoRoom};
 
-const EVENT_BYTES: usize = 64 << 20;
+pub(crate) const EVENT_BYTES: usize = 64 << 20;
 
 pub(crate) struct Events {
-    partial: Buffer,
+    pub partial: Buffer,
     last_byte: Option<u8>,
 }
 
@@ -19,7 +19,7 @@ impl Events {
         Self { partial: Buffer::new(agent, EVENT_BYTES), last_byte: None }
     }
 
-    /// The whole events that this chunk completes.
+    /// The whole events that this chunk completes, and the comments that follow them.
     pub fn push(&mut self, mut chunk: Bytes) -> Result<Bytes, NoRoom> {
         let before = |at: usize| at.checked_sub(1).map(|at| chunk[at]).or(self.last_byte);
         // A line ends with CR, LF or both, and an event with an empty line.
@@ -27,9 +27,16 @@ impl Events {
             matches!((before(at), chunk[at]), (None | Some(b'\n'), _) | (Some(b'\r'), b'\r'))
                 || (at == 0 && self.partial.is_empty())
         };
-        let end = memchr::memrchr2_iter(b'\n', b'\r', &chunk)
-            .find(ends_empty_line)
-            .map_or(0, |at| at + if chunk[at..].starts_with(b"\r\n") { 2 } else { 1 });
+        let after = |at: usize| at + if chunk[at..].starts_with(b"\r\n") { 2 } else { 1 };
+        let mut end =
+            memchr::memrchr2_iter(b'\n', b'\r', &chunk).find(ends_empty_line).map_or(0, after);
+        // A comment keeps the caller from timing out, and often has no empty line after it.
+        let begun = self.partial.as_mut_slice().first().copied();
+        while begun.filter(|_| end == 0).or(chunk.get(end).copied()) == Some(b':')
+            && let Some(length) = memchr::memchr2(b'\n', b'\r', &chunk[end..])
+        {
+            end = after(end + length);
+        }
         self.last_byte = chunk.last().copied().or(self.last_byte);
         let mut whole = chunk.split_to(end);
         if end > 0 && !self.partial.is_empty() {
@@ -38,11 +45,6 @@ impl Events {
         }
         self.partial.push(&chunk)?;
         Ok(whole)
-    }
-
-    /// What an upstream that ended cleanly left unfinished.
-    pub fn rest(&mut self) -> Bytes {
-        self.partial.take()
     }
 }
 
@@ -98,8 +100,9 @@ mod tests {
     #[test]
     fn however_a_stream_is_split_it_passes_whole_and_without_delay() {
         for end in ["\n", "\r", "\r\n"] {
-            let events = ["event: a\ndata: 1\n\n", ": ping\n\n", "data: 2\ndata: 3\n\n"]
-                .map(|event| event.replace('\n', end));
+            let events =
+                ["event: a\n: in\ndata: 1\n\n", ": ping\n", ":\n", "\n", "data: 2\ndata: 3\n\n"]
+                    .map(|event| event.replace('\n', end));
             let stream = events.concat();
             for size in 1..=stream.len() {
                 let (mut framing, mut passed, mut given) =
@@ -107,7 +110,7 @@ mod tests {
                 for chunk in stream.as_bytes().chunks(size) {
                     passed.extend(framing.push(Bytes::copy_from_slice(chunk)).unwrap());
                     given += chunk.len();
-                    let ends = (0..=3).map(|count| events[..count].concat().len());
+                    let ends = (0..=events.len()).map(|count| events[..count].concat().len());
                     let due = ends
                         .flat_map(|at| [at.saturating_sub(end.len() - 1), at])
                         .filter(|&at| at <= given)

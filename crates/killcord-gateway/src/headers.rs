@@ -3,30 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::header::{self, HeaderMap, HeaderValue};
+use http::{StatusCode, Version, response};
 use memchr::memmem;
 
 use crate::Route;
 use crate::memory::{Buffer, NoRoom};
-
-pub(crate) const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
-
-/// A shorter key is a placeholder, and would match ordinary text.
-const SHORTEST_REAL_KEY: usize = 8;
-
-/// The keys that a caller presents, each with the header that it came in.
-pub(crate) fn keys(headers: &HeaderMap) -> impl Iterator<Item = (HeaderName, &str)> {
-    let text = |name: &HeaderName| Some(headers.get(name)?.to_str().ok()?.trim());
-    let bearer = text(&header::AUTHORIZATION)
-        .and_then(|value| value.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    [
-        bearer.map(|(_, key)| (header::AUTHORIZATION, key.trim())),
-        text(&API_KEY).map(|key| (API_KEY, key)),
-    ]
-    .into_iter()
-    .flatten()
-}
 
 pub(crate) fn media_type_is(headers: &HeaderMap, wanted: &str) -> bool {
     let value = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
@@ -37,7 +19,11 @@ pub(crate) fn media_type_is(headers: &HeaderMap, wanted: &str) -> bool {
 
 /// Whether the body is events whose ends can be found.
 pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
-    media_type_is(headers, "text/event-stream")
+    is_uncompressed(headers, "text/event-stream")
+}
+
+pub(crate) fn is_uncompressed(headers: &HeaderMap, media_type: &str) -> bool {
+    media_type_is(headers, media_type)
         && headers.get(header::CONTENT_ENCODING).is_none_or(|coding| coding == "identity")
 }
 
@@ -90,13 +76,6 @@ pub(crate) fn prepare_request(
     agents_key: &str,
     upgrading: bool,
 ) {
-    let places = match &route.key_header {
-        Some(fixed) => [Some(fixed.clone()), None],
-        None => {
-            let mut own = keys(headers).filter(|(_, key)| *key == agents_key).map(|(name, _)| name);
-            [own.next(), own.next()]
-        }
-    };
     strip(headers, upgrading, |name, value| {
         // An overridden method or path would turn a clean-up call into any other.
         let overrides = matches!(
@@ -117,37 +96,61 @@ pub(crate) fn prepare_request(
         headers.remove(header::HOST);
     } else {
         headers.insert(header::HOST, route.host.clone());
+        join_cookies(headers);
     }
     // The ends of events cannot be found in a compressed stream.
     if let Some(encodings) = headers.get_mut(header::ACCEPT_ENCODING) {
         *encodings = HeaderValue::from_static("identity");
     }
-    for (place, key) in places.into_iter().filter_map(|place| place.zip(route.key.as_ref())) {
-        let mut value = if place == header::AUTHORIZATION {
-            key.header()
-        } else {
-            key.expose().parse().expect("a secret is plain ASCII")
-        };
-        value.set_sensitive(true);
-        headers.insert(place, value);
+}
+
+/// HTTP/2 may send each cookie in a header of its own, where HTTP/1.1 allows only one.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies = Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes));
+    if cookies.len() > 1
+        && let Ok(joined) = cookies.join(&b"; "[..]).try_into()
+    {
+        headers.insert(header::COOKIE, joined);
     }
 }
 
-fn real_key(route: &Route) -> Option<&str> {
-    route.key.as_ref().map(|key| key.expose()).filter(|key| key.len() >= SHORTEST_REAL_KEY)
+pub(crate) fn prepare_response(head: &mut response::Parts, route: &Route, upgrading: bool) {
+    head.version = Version::HTTP_11;
+    strip(&mut head.headers, upgrading, |_, value| {
+        route.key.as_ref().is_some_and(|key| !key.found_in(value).is_empty())
+    });
+    if head.status.is_redirection() {
+        keep_behind_the_gateway(head, route);
+    }
 }
 
-pub(crate) fn prepare_response(headers: &mut HeaderMap, route: &Route, upgrading: bool) {
-    strip(headers, upgrading, |_, value| real_key(route).is_some_and(|key| holds(value, key)));
+/// A caller that followed the redirect as it is would give the upstream its token, and go unguarded.
+fn keep_behind_the_gateway(head: &mut response::Parts, route: &Route) {
+    let Some(own) = head.headers.get(header::LOCATION).and_then(|to| route.own_location(to)) else {
+        return;
+    };
+    if let Some(way) = route.way_to(&own).and_then(|way| way.try_into().ok()) {
+        head.headers.insert(header::LOCATION, way);
+    } else if own.path().trim_end_matches('/') == route.upstream.path().trim_end_matches('/') {
+        tracing::warn!(
+            upstream = route.origin(),
+            "it redirects from its own URL; add or remove the slash at the end of `upstream`"
+        );
+        head.headers.remove(header::LOCATION);
+        head.status = StatusCode::BAD_GATEWAY;
+    }
 }
 
 /// Keeps the length.
 pub(crate) fn hide_key(route: &Route, data: Bytes, agent: &Arc<str>) -> Result<Bytes, NoRoom> {
-    let Some(key) = real_key(route).filter(|key| holds(&data, key)) else { return Ok(data) };
+    let found = route.key.as_ref().map(|key| key.found_in(&data)).unwrap_or_default();
+    if found.is_empty() {
+        return Ok(data);
+    }
     let mut hidden = Buffer::new(agent, data.len());
     hidden.push(&data)?;
-    for at in memmem::find_iter(&data, key) {
-        hidden.as_mut_slice()[at..at + key.len()].fill(b'*');
+    for (length, at) in found {
+        hidden.as_mut_slice()[at..at + length].fill(b'*');
     }
     Ok(hidden.take())
 }

@@ -4,14 +4,18 @@
 
 mod access;
 mod admission;
+mod aws_events;
 mod bodies;
 pub mod config;
+mod egress;
 mod events;
 mod headers;
+mod keys;
 mod mcp;
 mod memory;
 mod metrics;
 mod proxy;
+mod real_key;
 mod refusals;
 mod reply;
 mod route;
@@ -19,6 +23,7 @@ mod server;
 mod spending;
 mod upstream;
 mod valve;
+mod websocket;
 
 pub use crate::route::Route;
 pub use crate::server::Gateway;

@@ -9,7 +9,6 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use http_body_util::{Either, Full};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use killcord_guard::roles::{GatewayGuard, Stream};
 use serde_json::value::RawValue;
 use tokio::time::timeout;
@@ -21,9 +20,9 @@ use crate::memory::Charge;
 use crate::refusals::Denial;
 use crate::reply::{Reply, Streaming};
 use crate::spending::{self, Meter, Prices};
-use crate::upstream::{Exchange, Failure, Upstream};
+use crate::upstream::{Failure, Upstream};
 use crate::valve::Permit;
-use crate::{Route, bodies, headers, route};
+use crate::{Route, bodies, headers, keys, route, websocket};
 
 /// An MCP body this short and this prompt is read even from a stopped agent. It has the id that the
 /// refusal must answer, and it may be a cancellation.
@@ -47,6 +46,7 @@ struct Learned {
     session: Option<Arc<Session>>,
     /// An MCP request was refused before its id was known.
     is_unread: bool,
+    is_for_gemini: bool,
     access: Option<Box<Access>>,
 }
 
@@ -86,7 +86,7 @@ impl Proxy {
             learned.access.iter_mut().for_each(|access| access.deny(&denial));
             let agent = learned.caller.as_ref().map(|caller| &*caller.name);
             tracing::info!(agent, upstream = %upstream.route.origin(), status = denial.status.as_u16(), code = denial.code, "refused");
-            learned.refuse(&denial.showing_reason(upstream.route.show_reason))
+            learned.refuse(&denial.showing_reason(upstream.route.show_reason).for_gemini(learned.is_for_gemini))
         });
         learned.access.iter_mut().for_each(|access| access.status = Some(response.status()));
         response.body_mut().access = learned.access;
@@ -109,8 +109,9 @@ impl Proxy {
         learned: &mut Learned,
     ) -> Result<Response<Reply>, Denial> {
         let (route, (mut head, mut body)) = (&*upstream.route, request.into_parts());
-        let caller =
-            learned.caller.insert(admission::identify(&self.guard, route, &head.headers).await?);
+        learned.is_for_gemini = keys::is_for_gemini(&head);
+        let caller = learned.caller.insert(admission::identify(&self.guard, route, &head).await?);
+        let key_places = keys::take_token(&mut head, &caller.key);
         if let Some(access) = &mut learned.access {
             (access.agent, access.asked) = (Some(caller.name.clone()), caller.scopes());
         }
@@ -197,6 +198,8 @@ impl Proxy {
             route.target(&head.uri).ok_or_else(|| Denial::invalid("the URL cannot be used"))?;
         head.version = if route.http2 { Version::HTTP_2 } else { Version::HTTP_11 };
         headers::prepare_request(&mut head.headers, route, &caller.key, upgrading);
+        keys::put_real(&mut head.headers, route, &key_places);
+        let is_realtime = head.uri.path().ends_with("/realtime");
         let callers_end = head.extensions.remove::<OnUpgrade>().filter(|_| upgrading);
         let (agent, session) = (caller.name.clone(), learned.session.clone());
         let body = match (body, &message.id, &action) {
@@ -227,15 +230,15 @@ impl Proxy {
 
         let (mut head, body) = response.into_parts();
         let switched = head.status == StatusCode::SWITCHING_PROTOCOLS;
-        head.version = Version::HTTP_11;
-        headers::prepare_response(&mut head.headers, route, switched);
+        headers::prepare_response(&mut head, route, switched);
         if switched {
             let ends = callers_end
                 .zip(head.extensions.remove())
                 .ok_or_else(|| Failure::Broken("it switched protocols unasked".into()))?;
             let mut access = learned.access.take();
             access.iter_mut().for_each(|access| access.status = Some(head.status));
-            tokio::spawn(async move { (tunnel(ends, exchange).await, drop(access)) });
+            let carrying = websocket::carry(ends, exchange, agent, is_realtime);
+            tokio::spawn(async move { (carrying.await, drop(access)) });
             return Ok(Response::from_parts(head, Reply::whole("")));
         }
         let mut tap = None;
@@ -251,7 +254,7 @@ impl Proxy {
             return Ok(Response::from_parts(head, Reply::whole(whole)));
         }
         let mut streaming = Streaming::new(&mut head, body, exchange, agent, tap);
-        streaming.meter = meter;
+        (streaming.meter, streaming.for_gemini) = (meter, learned.is_for_gemini);
         Ok(Response::from_parts(head, Reply::streaming(streaming)))
     }
 
@@ -286,18 +289,4 @@ fn stream_of(event: Bytes) -> Response<Reply> {
     let events = HeaderValue::from_static("text/event-stream");
     response.headers_mut().insert(header::CONTENT_TYPE, events);
     response
-}
-
-/// A cut drops both ends with no closing frame, which a WebSocket client raises.
-async fn tunnel((caller, upstream): (OnUpgrade, OnUpgrade), exchange: Exchange) {
-    let carrying = async {
-        let (caller, upstream) = tokio::try_join!(caller, upstream).ok()?;
-        tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(upstream))
-            .await
-            .ok()
-    };
-    tokio::select! {
-        _ = carrying => {}
-        _ = exchange.valve.until_cut() => {}
-    }
 }

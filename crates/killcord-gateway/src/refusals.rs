@@ -7,6 +7,7 @@ use killcord_proto::base::budget::Shortage;
 use serde_json::json;
 use serde_json::value::RawValue;
 
+use crate::aws_events;
 use crate::memory::NoRoom;
 use crate::reply::Reply;
 use crate::upstream::Failure;
@@ -19,11 +20,19 @@ pub(crate) struct Denial {
     pub epoch: Option<Epoch>,
     /// The operator's, which an agent sees only if its route says so.
     reason: Option<String>,
+    for_gemini: bool,
 }
 
 impl Denial {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string(), epoch: None, reason: None }
+        Self {
+            status,
+            code,
+            message: message.to_string(),
+            epoch: None,
+            reason: None,
+            for_gemini: false,
+        }
     }
 
     pub fn invalid(why: impl ToString) -> Self {
@@ -45,21 +54,39 @@ impl Denial {
         self
     }
 
-    /// A JSON-RPC error if there is an id to answer. Otherwise the one nesting that both model
-    /// clients read, in a reply and in a stream.
-    fn json(&self, rpc_id: Option<&RawValue>) -> String {
+    pub fn for_gemini(self, for_gemini: bool) -> Self {
+        Self { for_gemini, ..self }
+    }
+
+    pub fn text(&self) -> String {
+        format!("killcord: {}", self.message)
+    }
+
+    /// A JSON-RPC error if there is an id to answer. Google's clients need `error` alone, with a
+    /// number for its code. One shape serves the others, of which AWS's read the outer `message`.
+    pub fn json(&self, rpc_id: Option<&RawValue>) -> String {
         let Self { status, code, epoch, .. } = self;
-        let message = format!("killcord: {}", self.message);
+        let message = self.text();
         match rpc_id {
             Some(id) => json!({"jsonrpc": "2.0", "id": id, "error": {"code": status.as_u16() * 10, "message": message, "data": {"type": code, "epoch": epoch}}}),
-            None => json!({"type": "error", "error": {"type": code, "code": code, "message": message, "epoch": epoch}}),
+            None if self.for_gemini => json!({"error": {"type": code, "code": status.as_u16(), "status": code, "message": message, "epoch": epoch}}),
+            None => json!({"type": "error", "message": message, "error": {"type": code, "code": code, "message": message, "epoch": epoch}}),
         }
         .to_string()
     }
 
     pub fn event(&self, rpc_id: Option<&RawValue>) -> Bytes {
-        format!("event: {}\ndata: {}\n\n", rpc_id.map_or("error", |_| "message"), self.json(rpc_id))
-            .into()
+        let kind = match rpc_id {
+            Some(_) => "event: message\n",
+            // Google's Python client would read that line as JSON.
+            None if self.for_gemini => "",
+            None => "event: error\n",
+        };
+        format!("{kind}data: {}\n\n", self.json(rpc_id)).into()
+    }
+
+    pub fn aws_event(&self) -> Bytes {
+        aws_events::error(self.code, &self.text())
     }
 
     pub fn response(&self, rpc_id: Option<&RawValue>) -> Response<Reply> {
@@ -67,6 +94,11 @@ impl Denial {
         *response.status_mut() = self.status;
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert("x-amzn-errortype", HeaderValue::from_static(self.code));
+        if self.status == StatusCode::UNAUTHORIZED {
+            let challenge = HeaderValue::from_static(r#"Bearer realm="killcord""#);
+            headers.insert(header::WWW_AUTHENTICATE, challenge);
+        }
         if self.status == StatusCode::SERVICE_UNAVAILABLE {
             headers.insert(header::RETRY_AFTER, HeaderValue::from_static("2"));
         } else if self.status.is_client_error() {
@@ -101,13 +133,8 @@ impl From<Refusal> for Denial {
                     "{} at epoch {epoch}, on {scope}",
                     if refusal.is_held() { "paused" } else { "stopped" }
                 );
-                Self {
-                    status,
-                    code,
-                    message,
-                    epoch: Some(*epoch),
-                    reason: Some(reason.to_string()),
-                }
+                let (epoch, reason) = (Some(*epoch), Some(reason.to_string()));
+                Self { epoch, reason, ..Self::new(status, code, message) }
             }
             _ => Self::new(status, code, refusal),
         }

@@ -10,6 +10,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::sync::mpsc;
 
 use crate::access::Access;
+use crate::aws_events::{self, Messages};
 use crate::events::Events;
 use crate::mcp::{Call, Tap};
 use crate::refusals::Denial;
@@ -23,13 +24,20 @@ const SHORT_REPLY: usize = 64 << 10;
 /// A piece keeps alive the whole buffer that it was read into.
 const LEAST_PIECE_COST: usize = 16 << 10;
 
+/// A body that is passed on in whole pieces, so that an error can follow the last.
+enum Framing {
+    Events(Events),
+    Aws(Messages),
+}
+
 pub(crate) struct Streaming {
     /// Dropped first, so that a call is settled by the time that its action ends.
     pub meter: Option<Box<Meter>>,
     body: Incoming,
     exchange: Exchange,
     agent: Arc<str>,
-    events: Option<Events>,
+    framing: Option<Framing>,
+    pub for_gemini: bool,
     /// Set for events that are, or may be, MCP's.
     tap: Option<Tap>,
     /// Error pages sometimes quote the key.
@@ -85,24 +93,31 @@ impl Reply {
     }
 
     fn fail(&mut self, failure: Failure) {
-        let Streaming { exchange, events, tap, .. } =
+        let Streaming { exchange, framing, for_gemini, tap, .. } =
             self.streaming.take().expect("it was streaming");
         let is_broken = matches!(failure, Failure::Broken(_));
         let denial = Denial::from(failure).showing_reason(exchange.upstream.route.show_reason);
         self.access.iter_mut().for_each(|access| access.deny(&denial));
         let for_mcp = tap.and_then(|mut tap| tap.last_events(&denial, is_broken));
-        (self.last, self.ending) = match (events, for_mcp) {
+        (self.last, self.ending) = match (framing, for_mcp) {
+            (Some(Framing::Aws(_)), _) => (denial.aws_event(), Ending::Abort { flushed: false }),
             // A broken body would take down an MCP client's whole session.
             (Some(_), Some(last)) => (last, Ending::Clean),
-            (Some(_), None) => (denial.event(None), Ending::Abort { flushed: false }),
+            (Some(_), None) => {
+                (denial.for_gemini(for_gemini).event(None), Ending::Abort { flushed: false })
+            }
             (None, _) => (Bytes::new(), Ending::Abort { flushed: false }),
         };
     }
 
     fn finish(&mut self) {
-        let Streaming { exchange, events, meter, .. } =
+        let Streaming { exchange, framing, meter, .. } =
             self.streaming.take().expect("it was streaming");
-        self.last = events.map(|mut events| events.rest()).unwrap_or_default();
+        self.last = match framing {
+            Some(Framing::Events(mut events)) => events.partial.take(),
+            Some(Framing::Aws(mut messages)) => messages.partial.take(),
+            None => Bytes::new(),
+        };
         meter.into_iter().for_each(|meter| meter.finish());
         exchange.finished();
     }
@@ -116,13 +131,18 @@ impl Streaming {
         agent: Arc<str>,
         tap: Option<Tap>,
     ) -> Self {
-        let mut events = None;
-        if headers::is_event_stream(&head.headers) {
+        let framing = if headers::is_event_stream(&head.headers) {
+            Some(Framing::Events(Events::new(&agent)))
+        } else {
+            headers::is_uncompressed(&head.headers, aws_events::MEDIA_TYPE)
+                .then(|| Framing::Aws(Messages::new(&agent)))
+        };
+        if framing.is_some() {
             head.headers.remove(header::CONTENT_LENGTH);
-            events = Some(Events::new(&agent));
         }
         let hides_key = head.status.as_u16() >= 300;
-        Self { meter: None, body, exchange, agent, events, tap, hides_key, passed: 0 }
+        let (meter, for_gemini, passed) = Default::default();
+        Self { meter, body, exchange, agent, framing, for_gemini, tap, hides_key, passed }
     }
 
     fn poll_frame(&mut self, cx: &mut Context) -> Poll<Result<Option<Frame<Bytes>>, Failure>> {
@@ -143,9 +163,12 @@ impl Streaming {
             let cost = LEAST_PIECE_COST + 2 * data.len();
             data = memory::charged(&self.agent, data, cost).map_err(no_room)?;
         }
-        if let Some(events) = &mut self.events {
-            data = events.push(data).map_err(|why| Failure::NoRoom("an event", why))?;
-        }
+        let whole = match &mut self.framing {
+            Some(Framing::Events(events)) => events.push(data),
+            Some(Framing::Aws(messages)) => messages.push(&data),
+            None => Ok(data),
+        };
+        data = whole.map_err(|why| Failure::NoRoom("an event", why))?;
         if let Some(meter) = &mut self.meter {
             data = meter.read(data);
         }
@@ -222,7 +245,7 @@ impl Body for Reply {
 
     fn size_hint(&self) -> SizeHint {
         match (&self.streaming, &self.ending) {
-            (Some(Streaming { body, events: None, .. }), _) => body.size_hint(),
+            (Some(Streaming { body, framing: None, .. }), _) => body.size_hint(),
             (None, Ending::Clean) if self.relayed.is_none() => {
                 SizeHint::with_exact(self.last.len() as u64)
             }

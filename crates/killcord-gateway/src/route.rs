@@ -1,15 +1,18 @@
 //! One upstream, and which requests are its.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Method, Uri};
+use hyper_util::client::proxy::matcher::Intercept;
 use killcord::Scope;
-use killcord_net::settings::Secret;
 use killcord_net::trust;
 use percent_encoding::percent_decode_str;
 use tokio_rustls::TlsConnector;
 
 use crate::config::RouteOptions;
+use crate::egress;
+use crate::real_key::RealKey;
 
 pub struct Route {
     pub(crate) prefix: String,
@@ -17,7 +20,8 @@ pub struct Route {
     pub(crate) host: HeaderValue,
     pub(crate) tls: Option<TlsConnector>,
     pub(crate) http2: bool,
-    pub(crate) key: Option<Secret>,
+    pub(crate) proxy: Option<Intercept>,
+    pub(crate) key: Option<Arc<RealKey>>,
     pub(crate) key_header: Option<HeaderName>,
     pub(crate) scope: Option<Scope>,
     pub(crate) caller_scopes: Vec<Scope>,
@@ -32,9 +36,15 @@ pub struct Route {
 impl Route {
     pub(crate) fn new(options: RouteOptions) -> Result<Self, String> {
         let upstream = options.upstream.0;
-        if options.key_header.is_some() && options.key_env.is_none() {
-            return Err("this route has a `key_header`, but no `key_env`".into());
-        }
+        let key = match (options.key_env, options.key_file.map(|it| it.0)) {
+            (Some(_), Some(_)) => return Err("give a `key_env` or a `key_file`, not both".into()),
+            (Some(key), None) => Some(RealKey::new(key.0, None)),
+            (None, Some((key, file))) => Some(RealKey::new(key, Some(file))),
+            (None, None) if options.key_header.is_none() => None,
+            (None, None) => {
+                return Err("this route has a `key_header`, but no `key_env` or `key_file`".into());
+            }
+        };
         let tls = (upstream.scheme_str() == Some("https"))
             .then(|| trust::connector(options.ca_file.as_deref()))
             .transpose()?;
@@ -42,7 +52,7 @@ impl Route {
         let tls = tls.map(|tls| {
             let mut config = (**tls.config()).clone();
             config.alpn_protocols = vec![protocol.into()];
-            std::sync::Arc::new(config).into()
+            Arc::new(config).into()
         });
         Ok(Self {
             prefix: options.path.0,
@@ -52,10 +62,11 @@ impl Route {
                 .as_str()
                 .parse()
                 .expect("a host is text"),
+            proxy: egress::proxy_for(&upstream)?,
             upstream,
             tls,
             http2: options.http2,
-            key: options.key_env.map(|key| key.0),
+            key: key.map(Arc::new),
             key_header: options.key_header.map(|header| header.0),
             scope: options.scope.map(|scope| scope.0),
             caller_scopes: options.caller_scopes.into_iter().map(|scope| scope.0).collect(),
@@ -103,6 +114,29 @@ impl Route {
         Uri::from_parts(parts).ok()
     }
 
+    /// The path and query of a redirect, if it leads to the upstream's own host.
+    pub(crate) fn own_location(&self, location: &HeaderValue) -> Option<Uri> {
+        let to: Uri = location.as_bytes().try_into().ok()?;
+        let address = |uri: &Uri| {
+            let usual = if uri.scheme_str() == Some("https") { 443 } else { 80 };
+            (uri.host().map(str::to_ascii_lowercase), uri.port_u16().filter(|port| *port != usual))
+        };
+        // A server behind another proxy often has its own scheme wrong.
+        let is_own = to.host().is_none() || address(&to) == address(&self.upstream);
+        let is_plain = to.path().starts_with('/') && !to.path()[1..].starts_with(['/', '\\']);
+        to.path_and_query().filter(|_| is_own && is_plain).cloned().map(Uri::from)
+    }
+
+    /// What a caller would ask the gateway for in order to reach that, if anything leads there.
+    pub(crate) fn way_to(&self, own: &Uri) -> Option<String> {
+        let rest = own.path().strip_prefix(self.upstream.path().trim_end_matches('/'))?;
+        let path = if self.prefix.is_empty() && rest.is_empty() { "/" } else { rest };
+        let query = own.query().map(|query| format!("?{query}")).unwrap_or_default();
+        let way = format!("{}{path}{query}", self.prefix);
+        let arrives = self.target(&way.parse().ok()?)?.path() == own.path();
+        (arrives && !way[1..].starts_with(['/', '\\'])).then_some(way)
+    }
+
     /// These pass a stop, so nothing that a server might read as another call can match.
     pub(crate) fn is_cleanup(&self, method: &Method, asked: &Uri) -> bool {
         let is_id = |segment: &str| {
@@ -114,11 +148,13 @@ impl Route {
             let (pattern, rest) =
                 (pattern.trim_end_matches('/').split('/'), rest.trim_end_matches('/').split('/'));
             pattern.clone().count() == rest.clone().count()
-                && pattern.zip(rest).all(
-                    |(listed, asked)| if listed == "*" { is_id(asked) } else { listed == asked },
-                )
+                && pattern.zip(rest).all(|(listed, asked)| match listed.strip_prefix('*') {
+                    Some(verb) => asked.strip_suffix(verb).is_some_and(is_id),
+                    None => listed == asked,
+                })
         };
-        asked.query().is_none()
+        // Azure has this on every call.
+        asked.query().is_none_or(|query| query.strip_prefix("api-version=").is_some_and(is_id))
             && self.cleanup.iter().any(|(listed, pattern)| listed == method && matches(pattern))
     }
 }

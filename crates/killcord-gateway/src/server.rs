@@ -65,6 +65,9 @@ impl Gateway {
         });
         let audience = (access_log || metrics.is_some())
             .then(|| Arc::new(Audience { log: access_log, metrics }));
+        for route in &routes {
+            _ = route.key.clone().map(|key| tokio::spawn(key.keep_fresh(route.origin())));
+        }
         routes.sort_by_key(|route| Reverse(route.prefix.len()));
         let (routes, valves): (Vec<_>, Arc<Valves>) =
             (routes.into_iter().map(Arc::new).collect(), Arc::default());

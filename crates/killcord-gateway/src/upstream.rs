@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::memory::NoRoom;
 use crate::valve::{Permit, Valve, Valves};
-use crate::{BoxError, Route};
+use crate::{BoxError, Route, egress};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each direction of a connection, and so also the limit on a response's headers.
@@ -169,10 +169,13 @@ impl Upstream {
         &self,
         valve: &Valve,
     ) -> Result<Either<http1::SendRequest<Upload>, http2::SendRequest<Upload>>, BoxError> {
-        let Route { upstream, tls, http2, .. } = &*self.route;
+        let Route { upstream, tls, http2, proxy, .. } = &*self.route;
         let host = upstream.host().unwrap_or_default().trim_matches(['[', ']']);
         let port = upstream.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
-        let socket = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
+        let socket = match proxy {
+            Some(proxy) => timeout(CONNECT_TIMEOUT, egress::through(proxy, upstream)).await??,
+            None => timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??,
+        };
         socket.set_nodelay(true)?;
         valve.connected(socket);
         let transport: Box<dyn Transport> = match tls {

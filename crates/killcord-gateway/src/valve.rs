@@ -4,6 +4,7 @@
 //! the protocol, and whether or not the caller is reading, no byte passes once the gateway has
 //! answered a stop or a pause. The exception is an MCP call that has been sent. A closed connection
 //! may not end it, so a stop leaves the gateway listening for its end, and `draining`.
+//! A WebSocket's pongs also pass a pause.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -57,6 +58,8 @@ struct State {
     /// Bytes of this request that have been sent. `None` during a handshake.
     written: Option<usize>,
     waiters: [Option<Waker>; 3],
+    /// By waiter. A WebSocket is read through a hold, and its pongs are written.
+    passes_when_held: [bool; 3],
 }
 
 #[derive(Clone)]
@@ -131,6 +134,7 @@ impl State {
         }
         match (&self.used, waiter) {
             (Use::Cut(refusal), _) => Poll::Ready(Err(refusal.clone())),
+            (Use::Held(_), _) if self.passes_when_held[waiter as usize] => Poll::Ready(Ok(())),
             (Use::Held(_), _) => Poll::Pending,
             // Only the rest of an upload that was answered early could be written now.
             (Use::Idle { .. }, Waiter::Writer) => Poll::Ready(Err(Refusal::Closed)),
@@ -152,6 +156,24 @@ impl Valve {
             _ => Poll::Pending,
         })
         .await
+    }
+
+    /// Completes once it is held, or once it is open.
+    pub async fn until_held(&self, wanted: bool) {
+        std::future::poll_fn(|cx| match self.poll_open(Waiter::Caller, cx) {
+            Poll::Pending if wanted => Poll::Ready(()),
+            Poll::Ready(Ok(())) if !wanted => Poll::Ready(()),
+            _ => Poll::Pending,
+        })
+        .await
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self.0.lock().used, Use::Held(_))
+    }
+
+    pub fn pass_when_held(&self, waiter: Waiter, passes: bool) {
+        self.0.lock().passes_when_held[waiter as usize] = passes;
     }
 
     pub fn refusal(&self) -> Option<Refusal> {
@@ -294,6 +316,7 @@ impl Valves {
             was_held: false,
             written: None,
             waiters: Default::default(),
+            passes_when_held: Default::default(),
         };
         let valve = Valve(Arc::new(Mutex::new(state)));
         self.0.lock().push(Arc::downgrade(&valve.0));

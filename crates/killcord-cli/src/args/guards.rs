@@ -44,6 +44,9 @@ pub struct Gateway {
     /// The variable that holds its real key
     #[arg(long, value_name = "VAR", conflicts_with = "config")]
     pub upstream_key_env: Option<String>,
+    /// Or the file that holds it, which is read again when it changes
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["config", "upstream_key_env"])]
+    pub upstream_key_file: Option<String>,
     /// It is an MCP server: inspect every request, whatever its path and headers
     #[arg(long, conflicts_with = "config")]
     pub mcp: bool,

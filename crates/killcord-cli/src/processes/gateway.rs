@@ -28,6 +28,7 @@ pub async fn gateway(client: &Client, args: args::Gateway, out: Output) -> Outco
             let route = config::single(
                 upstream.as_deref().unwrap_or_default(),
                 args.upstream_key_env.as_deref(),
+                args.upstream_key_file.as_deref(),
                 args.mcp,
             );
             (None, vec![route.map_err(|why| Exit::Usage.because(why))?])

@@ -186,6 +186,7 @@ impl Canceller {
         *request.uri_mut() = self.uri.clone();
         *request.version_mut() = self.version;
         *request.headers_mut() = headers;
+        self.carrier.upstream.route.key.iter().for_each(|key| key.renew(request.headers_mut()));
         let sending = self.carrier.upstream.send(request, Permit::default(), || {});
         timeout(ATTEMPT_TIMEOUT, Box::pin(sending)).await.ok()?.ok()
     }

@@ -200,13 +200,13 @@ impl Carrier {
             }
         };
         let read = match sent {
-            Ok((mut response, exchange)) => {
-                headers::prepare_response(response.headers_mut(), &self.upstream.route, false);
-                *response.version_mut() = http::Version::HTTP_11;
-                if headers::is_event_stream(response.headers()) {
+            Ok((response, exchange)) => {
+                let (mut head, body) = response.into_parts();
+                headers::prepare_response(&mut head, &self.upstream.route, false);
+                if headers::is_event_stream(&head.headers) {
+                    let response = Response::from_parts(head, body);
                     return self.relay(&call, response, exchange, can_resume, caller).await;
                 }
-                let (head, body) = response.into_parts();
                 let body = bodies::read_response(body, exchange, &self.agent).await;
                 body.map(|body| Response::from_parts(head, Reply::whole(body)))
             }

@@ -100,13 +100,15 @@ fn members<'a, const N: usize>(
 }
 
 /// Servers may trim or normalise anything else into the name of a stopped tool.
-fn word(what: &str, json: Option<&RawValue>) -> Result<String, String> {
+fn words(what: &str, json: Option<&RawValue>) -> Result<String, String> {
     if json.is_some_and(|json| json.get().len() > WORD_BYTES) {
         return Err(format!("{what} is over the limit of {WORD_BYTES} bytes"));
     }
     let text = json.and_then(|json| serde_json::from_str::<String>(json.get()).ok());
-    text.filter(|text| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()))
-        .ok_or_else(|| format!("{what} must be a string of ASCII characters without spaces"))
+    let is_word = |word: &str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_graphic());
+    text.filter(|text| text.split(' ').all(is_word)).ok_or_else(|| {
+        format!("{what} must be a string of ASCII words, with one space between each")
+    })
 }
 
 /// Fills in `message` as far as it gets, so that even an error can be given the request's id. Headers
@@ -148,7 +150,10 @@ pub(crate) fn inspect(
             headers.insert(name, value.parse().expect("it is plain ASCII"));
         }
     };
-    let method = word("the method", method)?;
+    let method = words("the method", method)?;
+    if method.contains(' ') {
+        return Err("the method must have no spaces".into());
+    }
     agree("mcp-method", &method);
     message.does_work = !matches!(&*method, "tasks/cancel" | "notifications/cancelled");
     let params = params.map_or("{}", RawValue::get).as_bytes();
@@ -156,7 +161,7 @@ pub(crate) fn inspect(
         message.cancels = cancelled_id(params);
     } else if method.eq_ignore_ascii_case("tools/call") {
         let [name] = members(params, ["name"])?;
-        let name = word("the tool's name", name)?;
+        let name = words("the tool's name", name)?;
         agree("mcp-name", &name);
         message.tool = Some(
             Scope::parse(&format!("tools/{}", Scope::encode_segment(&name)))

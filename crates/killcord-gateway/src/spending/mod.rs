@@ -19,7 +19,7 @@ pub(crate) use self::request::ModelCall;
 use self::usage::{Reading, Usage};
 use crate::memory::Buffer;
 use crate::upstream::Failure;
-use crate::{events, headers};
+use crate::{aws_events, events, headers};
 
 const REPLY_BYTES: usize = 128 << 20;
 
@@ -42,6 +42,7 @@ enum Reply {
     /// The upstream refused the call, or could not be reached.
     Free,
     Events,
+    AwsEvents,
     /// None if there was no room to keep it.
     Whole(Option<Buffer>),
 }
@@ -69,9 +70,15 @@ impl Meter {
     }
 
     pub fn on_sent<T>(&mut self, sent: Result<&Response<T>, &Failure>) {
+        sent.iter().for_each(|response| self.reading.take_headers(response.headers()));
         self.reply = match sent {
             Ok(response) if !response.status().is_success() => Reply::Free,
             Ok(response) if headers::is_event_stream(response.headers()) => Reply::Events,
+            Ok(response)
+                if headers::is_uncompressed(response.headers(), aws_events::MEDIA_TYPE) =>
+            {
+                Reply::AwsEvents
+            }
             Ok(_) => Reply::Whole(Some(Buffer::new(&self.agent, REPLY_BYTES))),
             Err(Failure::Broken(_)) => Reply::Free,
             Err(_) => Reply::Awaited,
@@ -82,6 +89,9 @@ impl Meter {
     pub fn read(&mut self, data: Bytes) -> Bytes {
         match &mut self.reply {
             Reply::Events => return self.read_events(data),
+            Reply::AwsEvents => {
+                aws_events::payloads(&data).for_each(|it| self.reading.take_aws(it))
+            }
             Reply::Whole(kept) => _ = kept.take_if(|kept| kept.push(&data).is_err()),
             Reply::Awaited | Reply::Free => {}
         }
@@ -119,7 +129,7 @@ impl Meter {
         let (reserved, Reading { usage, is_final, has_failed, seen, .. }) =
             (self.call.most, &self.reading);
         let is_whole = (self.is_finished || *is_final) && !has_failed;
-        let is_stream = matches!(self.reply, Reply::Events) || self.call.streams;
+        let is_stream = matches!(self.reply, Reply::Events | Reply::AwsEvents) || self.call.streams;
         match *usage {
             _ if matches!(self.reply, Reply::Free) => Usage::default(),
             Some(reported) if is_whole => reported,

@@ -8,6 +8,7 @@ use http::header;
 use http::request::Parts;
 use killcord_proto::base::budget::Spend;
 use memchr::memmem;
+use percent_encoding::percent_decode_str;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -18,6 +19,8 @@ use crate::route::Route;
 
 const GENERATING: [&str; 5] =
     ["/completions", "/responses", "/messages", ":generateContent", ":streamGenerateContent"];
+const BEDROCKS: [&str; 4] =
+    ["converse", "converse-stream", "invoke", "invoke-with-response-stream"];
 /// Reserved for the reply to a request that sets no limit of its own.
 const DEFAULT_OUTPUT: u64 = 4096;
 const BYTES_PER_TOKEN: usize = 3;
@@ -57,8 +60,11 @@ impl ModelCall {
             (serde_json::from_slice::<Fields>(&body).unwrap_or_default(), head.uri.path());
         // Gemini has it in the path.
         let in_path = || Some(path.rsplit_once("/models/")?.1.split_once(':')?.0.to_owned());
-        let model = option(&fields, "model").as_str().map(String::from).or_else(in_path);
-        let generates = GENERATING.iter().any(|end| path.trim_end_matches('/').ends_with(end));
+        let bedrocks = bedrocks_model(path);
+        let generates = bedrocks.is_some()
+            || GENERATING.iter().any(|end| path.trim_end_matches('/').ends_with(end));
+        let model =
+            option(&fields, "model").as_str().map(String::from).or_else(in_path).or(bedrocks);
         if model.is_none() && !generates {
             return (None, body);
         }
@@ -84,6 +90,11 @@ impl ModelCall {
     }
 }
 
+fn bedrocks_model(path: &str) -> Option<String> {
+    let (model, call) = path.split_once("/model/")?.1.rsplit_once('/')?;
+    BEDROCKS.contains(&call).then(|| percent_decode_str(model).decode_utf8_lossy().into())
+}
+
 /// Input that may be written to a cache is reserved at that price, which is higher.
 fn most_input(body: &[u8]) -> Usage {
     let words = body.split(|byte| b" \"".contains(byte));
@@ -91,7 +102,7 @@ fn most_input(body: &[u8]) -> Usage {
     let (tokens, has) = (bytes.div_ceil(BYTES_PER_TOKEN) as u64, |text: &str| {
         memmem::find(body, text.as_bytes()).is_some()
     });
-    match has("\"cache_control\"") {
+    match has("\"cache_control\"") || has("\"cachePoint\"") {
         true if has("\"1h\"") => Usage { cache_write_1h: tokens, ..Usage::default() },
         true => Usage { cache_write: tokens, ..Usage::default() },
         false => Usage { input: tokens, ..Usage::default() },
@@ -99,10 +110,14 @@ fn most_input(body: &[u8]) -> Usage {
 }
 
 fn most_output(fields: &Fields) -> u64 {
-    let gemini = option(fields, "generationConfig");
+    let (gemini, bedrock) = (option(fields, "generationConfig"), option(fields, "inferenceConfig"));
     let limits = ["max_tokens", "max_completion_tokens", "max_output_tokens"]
         .map(|name| option(fields, name));
-    let limit = limits.iter().chain([&gemini["maxOutputTokens"]]).filter_map(Value::as_u64).max();
+    let limit = limits
+        .iter()
+        .chain([&gemini["maxOutputTokens"], &bedrock["maxTokens"]])
+        .filter_map(Value::as_u64)
+        .max();
     let counts = [&option(fields, "n"), &option(fields, "best_of"), &gemini["candidateCount"]];
     let choices = counts.into_iter().filter_map(Value::as_u64).fold(1, u64::max);
     // A list of numbers is one prompt, in tokens.

@@ -1,5 +1,7 @@
-//! The tokens that OpenAI, Anthropic and Gemini report, in a reply or along a stream.
+//! The tokens that OpenAI, Anthropic, Gemini and Bedrock report, in a reply or along a stream.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::HeaderMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
@@ -44,19 +46,24 @@ impl Usage {
             "/input_tokens_details/cache_write_tokens",
         ]);
         let input = either(["/prompt_tokens", "/input_tokens"])
-            .max(sum(&["/promptTokenCount", "/toolUsePromptTokenCount"]));
+            .max(sum(&["/promptTokenCount", "/toolUsePromptTokenCount"]))
+            .max(either(["/inputTokens", "/inputTokenCount"]));
         let cache_write_1h = sum(&["/cache_creation/ephemeral_1h_input_tokens"]);
         // Some services that speak OpenAI's language leave reasoning out of all but the total.
         let beyond_prompt =
             if input > 0 { sum(&["/total_tokens"]).saturating_sub(input) } else { 0 };
         Self {
             input: input.saturating_sub(read_inside).saturating_sub(written_inside),
-            cache_read: read_inside.max(sum(&["/cache_read_input_tokens"])),
-            cache_write: written_inside
-                .max(sum(&["/cache_creation_input_tokens"]).saturating_sub(cache_write_1h)),
+            cache_read: read_inside
+                .max(either(["/cache_read_input_tokens", "/cacheReadInputTokens"])),
+            cache_write: written_inside.max(
+                either(["/cache_creation_input_tokens", "/cacheWriteInputTokens"])
+                    .saturating_sub(cache_write_1h),
+            ),
             cache_write_1h,
             output: either(["/completion_tokens", "/output_tokens"])
                 .max(sum(&["/candidatesTokenCount", "/thoughtsTokenCount"]))
+                .max(either(["/outputTokens", "/outputTokenCount"]))
                 .max(beyond_prompt),
         }
     }
@@ -70,6 +77,8 @@ struct Piece<'a> {
     model: Option<&'a str>,
     #[serde(alias = "usageMetadata")]
     usage: Option<Map<String, Value>>,
+    #[serde(rename = "amazon-bedrock-invocationMetrics")]
+    metrics: Option<Map<String, Value>>,
     r#type: Option<&'a str>,
     /// Anthropic's first event and OpenAI's Responses wrap a reply in one of these.
     message: Option<&'a RawValue>,
@@ -146,7 +155,25 @@ impl Reading {
                 Some("message_delta" | "response.completed" | "response.incomplete")
             );
         self.note(piece.model, piece.usage);
+        self.note(None, piece.metrics);
         is_only_usage
+    }
+
+    /// Bedrock's `InvokeModel` wraps each of the model's own events in Base64.
+    pub fn take_aws(&mut self, payload: &[u8]) {
+        let outer: Value = serde_json::from_slice(payload).unwrap_or_default();
+        let inner = outer["bytes"].as_str().and_then(|text| BASE64_STANDARD.decode(text).ok());
+        self.take(inner.as_deref().unwrap_or(payload));
+        self.is_final |= outer["usage"].is_object();
+    }
+
+    /// Where `InvokeModel` reports for a reply that is not streamed.
+    pub fn take_headers(&mut self, headers: &HeaderMap) {
+        let counts = ["input", "output"].into_iter().filter_map(|kind| {
+            let count = headers.get(format!("x-amzn-bedrock-{kind}-token-count"))?;
+            Some((format!("{kind}Tokens"), count.to_str().ok()?.parse::<u64>().ok()?.into()))
+        });
+        self.note(None, Some(counts.collect()));
     }
 
     /// Gemini streams a list, unless it is asked for events.

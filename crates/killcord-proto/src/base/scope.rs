@@ -37,8 +37,9 @@ pub enum ScopeError {
     #[error("`*` is not a scope; to mean everything, use `--all` (over HTTP, `\"all\": true`)")]
     Everything,
     #[error(
-        "the scope `{}` holds {character:?}; a segment holds only ASCII letters, digits and {PUNCTUATION}",
-        Plain(.typed)
+        "the scope `{}` holds {character:?}; a segment holds only ASCII letters, digits and {PUNCTUATION}{}",
+        Plain(.typed),
+        if *.character == ' ' { ". Write a space in a name as %20" } else { "" }
     )]
     Character { typed: String, character: char },
     #[error("the scope is {bytes} bytes long, and the limit is {}", limits::SCOPE_BYTES)]
