@@ -13,6 +13,18 @@ def upstream():
         yield upstream
 
 
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    """The files of a certificate for 127.0.0.1, and of its key."""
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey rsa -nodes -subj /CN=test -keyout key.pem -out cert.pem "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return str(folder / "cert.pem"), str(folder / "key.pem")
+
+
 @pytest.fixture
 def key(operator):
     return killcord_command("token", "create", "a", "--role", "agent", "--scope", "prod/a")
@@ -29,7 +41,7 @@ def gateway(processes, cable):
             (processes.folder / f"{name}.toml").write_text(routes)
             flags = [*flags, "--config", f"{name}.toml"]
         env = {
-            **os.environ,
+            **{name: it for name, it in os.environ.items() if not name.lower().endswith("_proxy")},
             "KILLCORD_URL": cable.url,
             "KILLCORD_TOKEN": token,
             "REAL_KEY": REAL_KEY,

@@ -4,19 +4,37 @@ import contextlib
 import json
 import queue
 import select
+import struct
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 REAL_KEY = "sk-the-real-key"
+BEDROCKS = ("/converse-stream", "/invoke-with-response-stream")
+STREAMED = ("/completions", "/messages", "/events", "/chunks", ":streamGenerateContent", *BEDROCKS)
 END, DIE = object(), object()
+
+
+def aws_event(kind, payload):
+    named = {":message-type": "event", ":event-type": kind, ":content-type": "application/json"}
+    headers = b"".join(
+        bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+        for name, value in named.items()
+    )
+    body = headers + json.dumps(payload).encode()
+    prelude = struct.pack(">II", 16 + len(body), len(headers))
+    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + body
+    return message + struct.pack(">I", zlib.crc32(message))
 
 
 class Upstream(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.requests, self.closed, self.uploaded = [], [], bytearray()
         self.hoarded = []
         self.script = queue.Queue()
@@ -43,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
         )
         try:
             body = self.read_body()
-            if self.path.endswith(("/completions", "/messages", "/events", "/chunks")):
+            if self.path.partition("?")[0].endswith(STREAMED):
                 self.play(b'"stream":false' not in body.replace(b" ", b""))
             elif self.path.endswith("/flood"):
                 self.head(200, {"transfer-encoding": "chunked"})
@@ -83,6 +101,8 @@ class Handler(BaseHTTPRequestHandler):
         status, headers = 200, {}
         if self.path == "/moved":
             status, headers = 302, {"location": "/elsewhere"}
+        elif location := self.headers.get("redirect-to"):
+            status, headers = 307, {"location": location}
         elif self.path == "/quotes-the-key":
             status, headers, body = (
                 401,
@@ -106,6 +126,7 @@ class Handler(BaseHTTPRequestHandler):
     def play(self, streaming):
         if streaming:
             kind = "text/plain" if self.path.endswith("/chunks") else "text/event-stream"
+            kind = "application/vnd.amazon.eventstream" if self.path.endswith(BEDROCKS) else kind
             self.head(200, {"content-type": kind, "transfer-encoding": "chunked"})
         while not select.select([self.connection], [], [], 0)[0]:
             with contextlib.suppress(queue.Empty):

@@ -42,6 +42,7 @@ def test_no_spelling_or_shape_gets_a_stopped_tool_through(operator, gateway, ups
         call.replace('"rm"', '["rm"]'),
         call.replace('{"name":"rm"}', '["rm"]'),
         call.replace("rm", "rm "),
+        call.replace("rm", "r  m"),
         call.replace("rm", "\uff52m"),
         call.replace("rm", r"rm\u0000"),
         call.replace("call", "call "),
@@ -55,6 +56,14 @@ def test_no_spelling_or_shape_gets_a_stopped_tool_through(operator, gateway, ups
     assert not upstream.requests
     assert post(call.replace("rm", "ls"), mcp_name="rm") == 200
     assert upstream.requests[0]["headers"]["mcp-name"] == "ls"
+
+
+def test_a_tool_whose_name_has_spaces_is_called_and_stopped(operator, gateway, upstream, key):
+    url = gateway("--upstream", upstream.url, "--mcp").url
+    call = {"id": 1, "method": "tools/call", "params": {"name": "Send Email"}}
+    assert httpx2.post(url, json=call, headers={"x-api-key": key}).status_code == 200
+    assert operator.stop("tools/send%20email")["matched"]
+    assert httpx2.post(url, json=call, headers={"x-api-key": key}).status_code == 403
 
 
 def test_a_clean_up_line_passes_only_mcps_cancellations(operator, gateway, upstream, key):

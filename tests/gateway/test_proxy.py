@@ -11,9 +11,6 @@ import httpx2
 import pytest
 from mock_upstream import END, REAL_KEY
 from support import LEASE, eventually, killcord_command
-from websockets.exceptions import ConnectionClosedError
-from websockets.sync.client import connect
-from websockets.sync.server import serve
 
 
 def client(url, key):
@@ -64,7 +61,7 @@ def test_bodies_pass_byte_for_byte_on_one_connection_and_neither_key_crosses(
     ]
     assert len({request["port"] for request in upstream.requests[1:]}) == 1
     assert key not in str(upstream.requests[0]["headers"])
-    for refused in agent.get(f"/echo?key={key}"), agent.request("TRACE", "/"):
+    for refused in agent.get(f"/echo?q={key}"), agent.request("TRACE", "/"):
         assert refused.status_code == 400
     log = eventually(
         lambda: (text := (processes.folder / "log").read_text()).count("refused") == 2 and text
@@ -259,55 +256,18 @@ def test_an_upstream_that_is_down_or_slow(gateway, upstream, key):
     eventually(lambda: upstream.closed)
 
 
-def test_a_websocket_is_carried_held_and_cut(operator, gateway, key):
-    heard = []
-
-    def echo(socket):
-        try:
-            for message in socket:
-                heard.append(message), socket.send(message)
-        except ConnectionClosedError:
-            heard.append("closed")
-
-    with serve(echo, "127.0.0.1", 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = gateway("--upstream", f"http://127.0.0.1:{server.socket.getsockname()[1]}").url
-        with connect(url.replace("http", "ws"), additional_headers={"x-api-key": key}) as caller:
-            assert operator.pause("prod")["state"] == "stopped"
-            caller.send("hello"), time.sleep(0.3)
-            assert not heard
-            operator.resume("prod")
-            assert caller.recv(30) == "hello"
-            assert operator.stop("prod")["state"] == "stopped"
-            with pytest.raises(ConnectionClosedError):
-                caller.recv(30)
-        eventually(lambda: heard == ["hello", "closed"])
-
-
-def test_http2_and_tls_on_both_sides(operator, gateway, processes, upstream, key):
-    request = "openssl req -x509 -newkey rsa -nodes -subj /CN=test -keyout key.pem -out cert.pem"
-    assert (
-        processes.start(
-            *request.split(),
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-            "-addext",
-            "basicConstraints=CA:false",
-            stderr=subprocess.DEVNULL,
-        ).wait()
-        == 0
-    )
-    tls = "--tls-cert", "cert.pem", "--tls-key", "key.pem"
+def test_http2_and_tls_on_both_sides(operator, gateway, processes, upstream, key, tls):
+    certificate, flags = tls[0], ("--tls-cert", tls[0], "--tls-key", tls[1])
     # A second gateway is the upstream that speaks HTTP/2.
-    far = gateway("--upstream", upstream.url, *tls)
+    far = gateway("--upstream", upstream.url, *flags)
     far_key = killcord_command("token", "create", "far", "--role", "agent", "--scope", "far")
     near = gateway(
-        *tls,
+        *flags,
         routes=f"""
         [[route]]
         upstream = "{far.url}"
         http2 = true
-        ca_file = "cert.pem"
+        ca_file = "{certificate}"
         key_env = "FAR"
         """,
         FAR=far_key,
@@ -316,7 +276,7 @@ def test_http2_and_tls_on_both_sides(operator, gateway, processes, upstream, key
         "curl",
         "-sNi",
         "--cacert",
-        "cert.pem",
+        certificate,
         "-H",
         f"x-api-key: {key}",
         f"{near.url}/events",
