@@ -5,7 +5,7 @@
 //! seed, or in every way within bounds. `docs/testing.md` says what is covered.
 
 pub mod event;
-mod fleet;
+pub mod fleet;
 pub mod oracle;
 pub mod process;
 pub mod store;

@@ -119,7 +119,7 @@ impl Worker {
     }
 
     /// Rule 5, at the worker: it claims only what its view and its running actions prove.
-    pub(super) fn answer(&self) -> Option<Answer> {
+    pub fn answer(&self) -> Option<Answer> {
         let tip = self.ledger.head().filter(|_| self.may_answer())?.tip();
         let outstanding = self.actions.outstanding();
         // An answer may always claim less. It must, for a tree that has yet to obey, and for

@@ -29,6 +29,7 @@ mod rule_5_proof;
 mod tokens;
 mod trees;
 mod used_scopes;
+mod vectors;
 
 mod prelude {
     pub use std::sync::Arc;

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 
 #[test]
-fn a_pause_holds_work_and_its_resume_lets_the_same_grants_pass() {
+pub fn a_pause_holds_work_and_its_resume_lets_the_same_grants_pass() {
     let mut fleet = Fleet::running(&["a"]);
     let pause = fleet.pause("prod");
     assert!(matches!(fleet.begin("a"), Err(Refusal::Paused { .. })));
@@ -13,7 +13,7 @@ fn a_pause_holds_work_and_its_resume_lets_the_same_grants_pass() {
 }
 
 #[test]
-fn a_stop_outranks_a_pause_and_outlasts_its_resume() {
+pub fn a_stop_outranks_a_pause_and_outlasts_its_resume() {
     let mut fleet = Fleet::running(&["a"]);
     let (stop, pause) = (fleet.stop("prod"), fleet.pause("prod"));
     fleet.resume(stop);
@@ -23,7 +23,7 @@ fn a_stop_outranks_a_pause_and_outlasts_its_resume() {
 }
 
 #[test]
-fn pauses_stack_too() {
+pub fn pauses_stack_too() {
     let mut fleet = Fleet::running(&["a"]);
     let (first, _second) = (fleet.pause("prod"), fleet.pause("prod"));
     fleet.resume(first);
@@ -46,7 +46,7 @@ fn a_pause_waits_for_running_actions_and_its_verdict_ends_at_its_resume() {
 }
 
 #[test]
-fn lifting_one_pause_leaves_an_action_draining_for_another() {
+pub fn lifting_one_pause_leaves_an_action_draining_for_another() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.begin("a").unwrap();
     let (first, second) = (fleet.pause("prod"), fleet.pause("prod/a"));

@@ -5,7 +5,7 @@ use killcord_proto::base::grant::Grant;
 use crate::prelude::*;
 
 #[test]
-fn a_stop_refuses_its_scope_and_all_beneath_it_and_nothing_beside_it() {
+pub fn a_stop_refuses_its_scope_and_all_beneath_it_and_nothing_beside_it() {
     let mut fleet = Fleet::running(&["billing", "billing/agent-7", "billing-eu"]);
     fleet.stop("prod/billing");
     assert!(is_stopped(fleet.begin("billing")) && is_stopped(fleet.begin("billing/agent-7")));
@@ -15,7 +15,7 @@ fn a_stop_refuses_its_scope_and_all_beneath_it_and_nothing_beside_it() {
 }
 
 #[test]
-fn a_resume_allows_new_grants_and_revives_no_old_one() {
+pub fn a_resume_allows_new_grants_and_revives_no_old_one() {
     let mut fleet = Fleet::running(&["a"]);
     let stop = fleet.stop("prod");
     assert!(!fleet.take_grant("a"));
@@ -26,7 +26,7 @@ fn a_resume_allows_new_grants_and_revives_no_old_one() {
 }
 
 #[test]
-fn stops_stack_and_each_is_lifted_on_its_own() {
+pub fn stops_stack_and_each_is_lifted_on_its_own() {
     let mut fleet = Fleet::running(&["a"]);
     let (first, second) = (fleet.stop("prod"), fleet.stop("prod"));
     fleet.resume(second);
@@ -36,7 +36,7 @@ fn stops_stack_and_each_is_lifted_on_its_own() {
 }
 
 #[test]
-fn a_stop_on_a_tool_refuses_only_the_grants_that_added_it() {
+pub fn a_stop_on_a_tool_refuses_only_the_grants_that_added_it() {
     let mut fleet = Fleet::running(&["a"]);
     let whole = fleet.grant("a").grant;
     fleet.derive("a", "tools/email");
@@ -46,7 +46,7 @@ fn a_stop_on_a_tool_refuses_only_the_grants_that_added_it() {
 }
 
 #[test]
-fn a_scope_that_the_worker_would_not_hear_of_is_an_error_and_never_a_pass() {
+pub fn a_scope_that_the_worker_would_not_hear_of_is_an_error_and_never_a_pass() {
     let fleet = Fleet::running(&["a", "b"]);
     let (worker, unwatched) = (fleet.worker("a"), Err(GrantError::Unwatched(scope("prod/b"))));
     assert_eq!(worker.derive(&fleet.grant("a").grant, scope("prod/b")), unwatched);
@@ -54,7 +54,7 @@ fn a_scope_that_the_worker_would_not_hear_of_is_an_error_and_never_a_pass() {
 }
 
 #[test]
-fn deriving_never_launders_a_grant() {
+pub fn deriving_never_launders_a_grant() {
     let mut fleet = Fleet::running(&["a"]);
     let stop = fleet.stop("prod");
     fleet.resume(stop);
@@ -62,7 +62,7 @@ fn deriving_never_launders_a_grant() {
 }
 
 #[test]
-fn a_ticket_that_was_queued_before_a_stop_is_void_for_a_worker_that_joins_after_the_resume() {
+pub fn a_ticket_that_was_queued_before_a_stop_is_void_for_a_worker_that_joins_after_the_resume() {
     let mut fleet = Fleet::running(&["a"]);
     let (ticket, stop) = (fleet.grant("a"), fleet.stop("prod/a"));
     fleet.resume(stop);
@@ -73,7 +73,7 @@ fn a_ticket_that_was_queued_before_a_stop_is_void_for_a_worker_that_joins_after_
 }
 
 #[test]
-fn a_ticket_ahead_of_the_view_is_refused_until_a_renewal_has_caught_up() {
+pub fn a_ticket_ahead_of_the_view_is_refused_until_a_renewal_has_caught_up() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.stop("elsewhere");
     fleet.join(Spec { name: "later".into(), ..Fleet::spec("a") });
@@ -99,7 +99,7 @@ fn a_ticket_from_another_ledger_is_refused() {
 }
 
 #[test]
-fn a_grant_that_passed_a_moment_ago_is_checked_again_after_a_stop() {
+pub fn a_grant_that_passed_a_moment_ago_is_checked_again_after_a_stop() {
     let mut fleet = Fleet::running(&["a"]);
     assert_eq!((fleet.begin("a"), fleet.begin("a")), (Ok(()), Ok(())));
     fleet.stop("prod/a");
@@ -107,7 +107,7 @@ fn a_grant_that_passed_a_moment_ago_is_checked_again_after_a_stop() {
 }
 
 #[test]
-fn a_grant_taken_in_a_lapse_is_void_if_a_stop_came_meanwhile() {
+pub fn a_grant_taken_in_a_lapse_is_void_if_a_stop_came_meanwhile() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.cut_off("a");
     fleet.pass(2 * LEASE);
@@ -120,7 +120,7 @@ fn a_grant_taken_in_a_lapse_is_void_if_a_stop_came_meanwhile() {
 }
 
 #[test]
-fn a_push_that_leaves_a_gap_is_not_applied_and_a_renewal_fills_it() {
+pub fn a_push_that_leaves_a_gap_is_not_applied_and_a_renewal_fills_it() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.hold_back(is_push);
     fleet.stop("prod/a");

@@ -9,7 +9,7 @@ fn is_barrier_reply(event: &Event) -> bool {
 }
 
 #[test]
-fn a_worker_that_hears_nothing_starts_nothing_after_its_lease() {
+pub fn a_worker_that_hears_nothing_starts_nothing_after_its_lease() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.cut_off("a");
     fleet.pass(LEASE - MOMENT);
@@ -19,7 +19,7 @@ fn a_worker_that_hears_nothing_starts_nothing_after_its_lease() {
 }
 
 #[test]
-fn a_lapse_is_not_a_stop() {
+pub fn a_lapse_is_not_a_stop() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.cut_off("a");
     fleet.pass(4 * LEASE);
@@ -41,7 +41,7 @@ fn a_healthy_worker_is_never_held_and_costs_no_write() {
 }
 
 #[test]
-fn a_slow_reply_can_only_shorten_the_lease() {
+pub fn a_slow_reply_can_only_shorten_the_lease() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.pass(LEASE / 10);
     let (asked, slow) = (fleet.clock("a"), fleet.hold_next_reply("a"));
@@ -52,7 +52,7 @@ fn a_slow_reply_can_only_shorten_the_lease() {
 }
 
 #[test]
-fn a_late_lease_cannot_undo_a_stop() {
+pub fn a_late_lease_cannot_undo_a_stop() {
     let mut fleet = Fleet::running(&["a"]);
     let late = fleet.hold_next_reply("a");
     fleet.stop("prod");
@@ -71,7 +71,7 @@ fn a_late_lease_cannot_undo_a_goodbye() {
 }
 
 #[test]
-fn a_push_never_extends_a_lease() {
+pub fn a_push_never_extends_a_lease() {
     let mut fleet = Fleet::running(&["a"]);
     let before = fleet.worker("a").lease_end();
     fleet.pass(LEASE / 10);
@@ -80,7 +80,7 @@ fn a_push_never_extends_a_lease() {
 }
 
 #[test]
-fn no_lease_is_taken_on_a_view_that_is_short_of_the_head() {
+pub fn no_lease_is_taken_on_a_view_that_is_short_of_the_head() {
     let mut fleet = Fleet::on(Fleet::config(), genesis(Format::NEWEST, limits::NOTICES_PER_FRAME));
     fleet.stop("prod");
     fleet.hold_back(

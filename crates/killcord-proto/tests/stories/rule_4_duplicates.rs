@@ -66,7 +66,7 @@ fn a_controller_that_is_behind_does_not_answer_from_what_it_has() {
 }
 
 #[test]
-fn a_push_that_is_repeated_after_the_resume_restricts_nothing() {
+pub fn a_push_that_is_repeated_after_the_resume_restricts_nothing() {
     let mut fleet = Fleet::running(&["a"]);
     let pause = fleet.pause("prod");
     let push = fleet.delivered.iter().find(|event| is_push(event)).cloned().unwrap();

@@ -32,7 +32,7 @@ fn a_stop_is_committed_then_fenced_then_stopped() {
 }
 
 #[test]
-fn a_stop_waits_for_the_last_covered_action_and_for_no_other() {
+pub fn a_stop_waits_for_the_last_covered_action_and_for_no_other() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.derive("a", "tools/email");
     fleet.begin("a").unwrap();
@@ -48,7 +48,7 @@ fn a_stop_waits_for_the_last_covered_action_and_for_no_other() {
 }
 
 #[test]
-fn a_stop_goes_on_waiting_after_its_resume_but_not_for_work_begun_since() {
+pub fn a_stop_goes_on_waiting_after_its_resume_but_not_for_work_begun_since() {
     let mut fleet = Fleet::running(&["a"]);
     fleet.begin("a").unwrap();
     let stop = fleet.stop("prod");

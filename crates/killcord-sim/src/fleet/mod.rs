@@ -4,6 +4,7 @@
 //! Workers are called by name, and a token's secret is its name.
 
 mod operator;
+pub mod vectors;
 mod workers;
 
 use std::collections::VecDeque;
@@ -149,17 +150,21 @@ impl Fleet {
 
     /// They arrive even at a worker that is cut off.
     pub fn deliver(&mut self, events: Vec<Event>) {
-        for event in events {
-            self.delivered.push(event.clone());
-            judged(self.world.deliver(event));
-        }
+        events.into_iter().for_each(|event| self.arrive(event));
         self.settle();
+    }
+
+    fn arrive(&mut self, event: Event) {
+        judged(self.world.deliver(event.clone()));
+        self.note_delivered(&event);
+        self.delivered.push(event);
     }
 
     /// Delivers what has been sent, and all that follows from it, in no time.
     pub fn settle(&mut self) {
         let mut in_flight = VecDeque::new();
         for _ in 0..MOST_STEPS {
+            self.world.sent.iter().for_each(|event| self.note_sent(event));
             in_flight.extend(self.world.sent.drain(..));
             let event = match in_flight.pop_front() {
                 None => return,
@@ -173,8 +178,7 @@ impl Fleet {
                 }
                 Some(event) => event,
             };
-            self.delivered.push(event.clone());
-            judged(self.world.deliver(event));
+            self.arrive(event);
         }
         panic!("the messages never end");
     }

@@ -2,9 +2,11 @@
 
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::refusal::Refusal;
+use killcord_proto::base::ticket;
 use killcord_proto::base::time::BootTime;
 use killcord_proto::tree::switch::Goal;
 use killcord_proto::worker::Worker;
+use serde_json::{Value, json};
 
 use super::{Fleet, judged};
 use crate::process::{Held, Process};
@@ -57,40 +59,44 @@ impl Fleet {
     }
 
     pub fn check(&self, name: &str) -> Result<(), Refusal> {
+        self.note_decisions(self.index(name));
         self.worker(name).check(&self.grant(name).grant, self.clock(name)).map(drop)
     }
 
     /// This and the three below return whether the worker got a grant.
     pub fn take_grant(&mut self, name: &str) -> bool {
         let taken = judged(self.world.take_grant(self.index(name)));
-        self.keep(name, taken)
+        self.keep(name, json!({"grant": true}), taken)
     }
 
     pub fn derive(&mut self, name: &str, added: &str) -> bool {
         let taken = judged(self.world.derive(self.index(name), &self.grant(name), scope(added)));
-        self.keep(name, taken)
+        let from = ticket::encode(&self.grant(name).grant);
+        self.keep(name, json!({"derive": added, "from": from}), taken)
     }
 
     pub fn redeem(&mut self, name: &str, ticket: &Held) -> bool {
         let taken = judged(self.world.redeem(self.index(name), ticket));
-        self.keep(name, taken)
+        self.keep(name, json!({"redeem": ticket::encode(&ticket.grant)}), taken)
     }
 
     pub fn take_agents_grant(&mut self, gateway: &str, secret: &str, agents_scope: &str) -> bool {
         let (index, scopes) = (self.index(gateway), [scope(agents_scope)]);
         let taken = judged(self.world.take_agents_grant(index, Digest::of(secret), &scopes));
-        self.keep(gateway, taken)
+        self.keep(gateway, json!({"agent": secret}), taken)
     }
 
-    fn keep(&mut self, name: &str, taken: Option<Held>) -> bool {
-        let Some(held) = taken else { return false };
+    fn keep(&mut self, name: &str, how: Value, taken: Option<Held>) -> bool {
         let index = self.index(name);
+        self.note_taken(index, how, taken.as_ref());
+        let Some(held) = taken else { return false };
         self.world.processes[index].grants.push(held);
         true
     }
 
     pub fn begin(&mut self, name: &str) -> Result<(), Refusal> {
         let newest = self.process(name).grants.len() - 1;
+        self.note_decisions(self.index(name));
         judged(self.world.begin_action(self.index(name), newest))
     }
 
