@@ -1,0 +1,85 @@
+import type { Action, ActionOptions } from "./action.js";
+import { stillOpen, storage } from "./context.js";
+import { described, Invalid, Stopped } from "./errors.js";
+import { bindGenerator } from "./follow.js";
+import type { Guard } from "./guard.js";
+import { addon, native } from "./native.js";
+import { begin, perform } from "./perform.js";
+
+const collected = new FinalizationRegistry(addon.release);
+
+/** Authority for one unit of work. Once a stop has covered it, it never passes again. */
+export class Grant {
+  /** @internal */ readonly guard: Guard;
+  /** @internal */ readonly handle: number;
+  /** @internal */ private stop: Stopped | undefined;
+
+  /** @internal */
+  constructor(guard: Guard, handle: number) {
+    this.guard = guard;
+    this.handle = handle;
+    collected.register(this, handle);
+  }
+
+  /** Throws `Stopped` or `Held` unless work may start now. It never waits. */
+  check(): void {
+    const refusal = addon.refusal(this.handle);
+    if (refusal !== null) throw described(refusal);
+  }
+
+  /** A grant for part of the work, which a stop on `scope` refuses too. */
+  derive(scope: string): Grant {
+    return new Grant(this.guard, native.derive(this.handle, scope));
+  }
+
+  /** This grant as text, for a queue message, a header or a child's environment. */
+  get ticket(): string {
+    return native.ticket(this.guard.handle, this.handle);
+  }
+
+  /** Makes this the current grant for `work`, for all that it starts, and for a generator that it returns. */
+  run<T>(work: () => T): T {
+    const block = { grant: this, action: stillOpen(storage.getStore()?.action) };
+    return bindGenerator(storage.run(block, work), block);
+  }
+
+  /**
+   * Waits out a hold, and runs `work` as an action. That lasts until its promise has settled, or the
+   * stream or generator that it returns has ended. If a stop comes meanwhile, it rejects with `Stopped`.
+   */
+  action<T>(
+    label: string,
+    work: (action: Action) => T,
+    options?: ActionOptions,
+  ): Promise<Awaited<T>>;
+  /** Waits out a hold, and begins an action for `await using`. */
+  action(label?: string, options?: ActionOptions): Promise<Action>;
+  action(
+    label = "action",
+    work?: ActionOptions | ((action: Action) => unknown),
+    options?: ActionOptions,
+  ): Promise<unknown> {
+    try {
+      if (typeof label !== "string" || work instanceof Promise) {
+        throw new Invalid("`action` takes a label, and then a function that starts the work");
+      }
+      if (typeof work === "function") return Promise.resolve(perform(this, label, work, options));
+      // Before Node 24 contexts are not followed until this is first called, which must precede the `await`.
+      storage.run({}, () => {});
+      return Promise.resolve(begin(this, label, work));
+    } catch (error) {
+      return Promise.reject(error);
+    }
+  }
+
+  /** @internal The stop that has ended this grant, if one has. */
+  ended(): Stopped | undefined {
+    const refusal = this.stop ? null : addon.refusal(this.handle);
+    // Under a pause this is asked often, and an error is slow to make.
+    if (refusal?.includes('"kind":"Stopped"')) {
+      const error = described(refusal);
+      if (error instanceof Stopped) this.stop = error;
+    }
+    return this.stop;
+  }
+}
