@@ -94,7 +94,7 @@ story("under `cluster`, a replaced worker leaves, and a stop ends the rest", asy
       const first = cluster.fork().on("exit", () => cluster.fork());
       first.on("message", () => first.kill());
       cluster.fork();
-    } else { process.send("ready"); effect(process.pid); ${WORK} }
+    } else { effect(process.pid); process.send("ready"); ${WORK} }
   `);
   await eventually(() => new Set(lab.lines()).size === 3);
   await lab.stopAndProve();

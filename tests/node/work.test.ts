@@ -56,6 +56,7 @@ story("a stopped action starts nothing, and others' children are left alone", as
   const running = failure(
     grant.derive("tenants/a").action("own", async ({ signal }) => {
       shared = background(() => spawn("cat"));
+      lab.cleanUps.push(() => shared.kill());
       await once(signal, "abort");
       await shell(`echo afterwards >> ${lab.effects}`);
     }),
