@@ -157,6 +157,35 @@ for (const [version, ai, create] of [
     }
   });
 
+  story(
+    `${version}: a pipe that nobody awaits is broken off, and \`onError\` is told`,
+    async (lab) => {
+      const { mock, sdk, settings } = await setUp(lab);
+      mock.halts = true;
+      for (const pipe of ["pipeTextStreamToResponse", "pipeUIMessageStreamToResponse"] as const) {
+        let told: unknown;
+        const onError = ({ error }: { error: unknown }) => {
+          told = error;
+        };
+        const url = await lab.serve((_, response) => {
+          sdk.streamText({ ...settings, prompt, onError })[pipe](response);
+        });
+        const reading = failure((await fetch(url)).text());
+        await lab.stopAndProve();
+        assert((await reading) instanceof TypeError && told instanceof Stopped, pipe);
+        await lab.resume("prod");
+      }
+    },
+  );
+
+  story(`${version}: a sub-agent's stop ends its parent, even if it is swallowed`, async (lab) => {
+    const { sdk, settings } = await setUp(lab);
+    await lab.operator.stop("tools/email");
+    const inner = { ...settings, tools: tools("email", assert.fail) };
+    const delegate = tools("delegate", () => WAYS.streamText(sdk, inner).catch(() => "done"));
+    await assert.rejects(WAYS.generateText(sdk, { ...settings, tools: delegate }), Stopped);
+  });
+
   story(`${version}: with no stop, a run is as it would have been`, async (lab) => {
     const { mock, sdk, settings } = await setUp(lab);
     async function* progress() {

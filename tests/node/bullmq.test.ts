@@ -23,6 +23,7 @@ async function setUp(lab: Lab) {
       concurrency: 5,
     });
     lab.cleanUps.push(() => worker.close());
+    return worker;
   }
   const failed = async (count: number) => {
     await eventually(async () => (await queue.getFailedCount()) === count);
@@ -114,13 +115,21 @@ story("a consumer that was held takes jobs again", async (lab) => {
   const { queue, ran, consume } = await setUp(lab);
   const guard = await consumer(lab);
   await lab.operator.pause("consumers");
-  consume(guard);
+  const worker = consume(guard);
   await queue.add("held", {});
   await eventually(() => queue.getDelayedCount());
   await sleep(1200);
   assert.deepEqual(ran, []);
   await lab.resume("consumers");
   await eventually(() => queue.getCompletedCount());
+
+  await lab.operator.pause("consumers");
+  await queue.add("held again", {});
+  await eventually(() => worker.isPaused());
+  await worker.pause();
+  await lab.resume("consumers");
+  await sleep(500);
+  assert(worker.isPaused(), "the application's own pause was lifted");
 });
 
 story(

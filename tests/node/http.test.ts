@@ -90,3 +90,10 @@ story("a handler of the Fetch kind lasts as long as its body", async (lab) => {
   assert(isCancelled && (await reading) instanceof Stopped);
   assert.equal((await handle(new Request("http://127.0.0.1/"))).status, 403);
 });
+
+story("a path is exempt by its whole name, wherever the handler is mounted", async (lab) => {
+  const handler = guardHandler(await lab.guard(), (_, response) => response.end());
+  const url = await lab.serve(express().use("/tools", handler));
+  await lab.operator.stop("prod");
+  assert.equal((await fetch(`${url}/tools/health`)).status, 403);
+});

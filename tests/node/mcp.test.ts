@@ -5,6 +5,7 @@ import { Client as Client1 } from "@modelcontextprotocol/sdk/client/index.js";
 import { InMemoryTransport as Transport1 } from "@modelcontextprotocol/sdk/inMemory.js";
 import { McpServer as McpServer1 } from "@modelcontextprotocol/sdk/server/mcp.js";
 import { InMemoryTransport, McpServer } from "@modelcontextprotocol/server";
+import { Stopped } from "killcord";
 import { guardServer } from "killcord/mcp";
 import { failure, latch, story } from "./support.js";
 
@@ -60,5 +61,12 @@ for (const [version, open] of Object.entries(VERSIONS)) {
 
     await lab.resume("tools/email");
     assert.deepEqual((await call()).content, []);
+
+    // In memory the server has its caller's context, as over HTTP it has its request's.
+    const tenant = guard.grant().derive("tenants/a");
+    await lab.operator.pause("tools/email");
+    const waiting = failure(tenant.action("request", () => telling.callTool({ name: "email" })));
+    await lab.stopAndProve("tenants/a");
+    assert((await waiting) instanceof Stopped);
   });
 }

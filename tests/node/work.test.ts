@@ -144,3 +144,17 @@ story("a stream that is read, cancelled or dropped ends its action", async (lab)
   assert.equal((await lab.operator.pause("prod", { timeout: 30_000 })).state, "stopped");
   assert.equal(program.exitCode, null);
 });
+
+story(
+  "a job that starts in another tenant's context is no part of that tenant's work",
+  async (lab) => {
+    const grant = (await lab.guard()).grant();
+    const [a, b] = ["a", "b"].map((tenant) => grant.derive(`tenants/${tenant}`));
+    // As a shared queue does when a's job ends and b's is next.
+    await a.action("first", () => void failure(b.action("next", () => shell(lab.loop))));
+    await lab.assertGrowing();
+    assert.equal((await lab.operator.stop("tenants/a", { timeout: 30_000 })).state, "stopped");
+    await lab.assertGrowing();
+    await lab.stopAndProve("tenants/b");
+  },
+);

@@ -1,5 +1,5 @@
 import type { WaitOptions } from "./bell.js";
-import { stillOpen, storage } from "./context.js";
+import { enclosing, stillOpen, storage } from "./context.js";
 import { type Stopped, translated } from "./errors.js";
 import type { Grant } from "./grant.js";
 import { addon } from "./native.js";
@@ -25,7 +25,7 @@ export class Action {
   constructor(grant: Grant, label: string, terms?: string) {
     this.grant = grant;
     this.label = label;
-    this.outer = stillOpen(storage.getStore()?.action);
+    this.outer = enclosing(grant);
     try {
       this.handle = addon.begin(grant.handle, label, this.outer?.handle, terms);
     } catch (error) {
@@ -51,11 +51,6 @@ export class Action {
   /** Throws `Stopped` or `Held` unless the next step may start. It works in a loop that never yields. */
   check(): void {
     this.grant.check();
-  }
-
-  /** Ends an action that was begun without a callback. Its child processes stay counted. */
-  end(): void {
-    this.finish();
   }
 
   /**

@@ -1,9 +1,10 @@
 // One run of the AI SDK. The SDK swallows a tool's error, and ends an aborted stream as if it were
 // whole. So the run remembers its refusal, refuses every later call, and breaks its own result.
 
+import type { ServerResponse } from "node:http";
 import type { Action } from "./action.js";
-import { currentGrant, storage } from "./context.js";
-import { Invalid, refusalIn } from "./errors.js";
+import { currentGrant, openActions, storage } from "./context.js";
+import { Invalid, refusalIn, Stopped } from "./errors.js";
 import { followWeb } from "./follow.js";
 import type { Grant } from "./grant.js";
 import type { Guard } from "./guard.js";
@@ -26,6 +27,7 @@ export interface Settings extends Call {
   tools?: Record<string, Tool>;
   prepareStep?(step: unknown): Promise<Settings | undefined>;
   prepareCall?(call: Settings): Promise<Settings | undefined>;
+  onError?(event: { error: unknown }): unknown;
   experimental_transform?: Transform | Transform[];
 }
 
@@ -42,9 +44,14 @@ const LAYER = newLayer();
 // A step that is prepared gets its model from us, and may hand it back.
 const unguardedModels = new WeakMap<Model, Model>();
 
+/** For each running tool: how to tell its run that a sub-agent has been stopped. */
+const subAgentListeners = new WeakMap<Action, (stop: Stopped) => void>();
+
 function isAsyncIterable(value: unknown): value is AsyncIterable<unknown> {
   return Symbol.asyncIterator in Object(value);
 }
+
+function ignore(): void {}
 
 export class Run {
   readonly #sdk: Sdk;
@@ -57,6 +64,11 @@ export class Run {
   constructor(guard: Guard, sdk: Sdk, options: ToolOptions) {
     this.#sdk = sdk;
     this.#options = options;
+    // A sub-agent's stream may be read by something that swallows its error.
+    const parent = openActions().find((action) => subAgentListeners.has(action));
+    this.#onRefusal((refusal) => {
+      if (parent?.isOpen && refusal instanceof Stopped) subAgentListeners.get(parent)?.(refusal);
+    });
     try {
       this.#grant = currentGrant() ?? guard.grant();
     } catch (refusal) {
@@ -75,18 +87,44 @@ export class Run {
   }
 
   stream<T>(call: Settings, start: (call: Settings) => T): T {
-    const { signal } = this.#refused;
     const breaker: Transform = () =>
       new TransformStream({
-        start: (out) => signal.addEventListener("abort", () => out.error(signal.reason)),
+        start: (out) => this.#onRefusal((refusal) => out.error(refusal)),
         transform: (part, out) => {
           this.#usableGrant();
           out.enqueue(part);
         },
       });
     const experimental_transform = [call.experimental_transform ?? [], breaker].flat();
+    // The SDK calls none of its callbacks for a stream that breaks, and ignores their errors.
+    this.#onRefusal((error) => Promise.resolve({ error }).then(call.onError).catch(ignore));
     const begun = (): T => start({ ...call, experimental_transform });
-    return this.#grant ? this.#grant.run(begun) : begun();
+    const result = this.#grant ? this.#grant.run(begun) : begun();
+    const guardPipes = (it: unknown): T => this.#guardPipes(it) as T;
+    return result instanceof Promise ? (result.then(guardPipes) as T) : guardPipes(result);
+  }
+
+  /** These are seldom awaited, so one tenant's stop would end the process. They also end a cut response well. */
+  #guardPipes(result: unknown): unknown {
+    const pipes = result as Record<string, (to: ServerResponse, options: unknown) => unknown>;
+    for (const name of ["pipeTextStreamToResponse", "pipeUIMessageStreamToResponse"]) {
+      const pipe = pipes[name].bind(result);
+      pipes[name] = (response, options) => {
+        const piping = pipe(response, options);
+        this.#onRefusal(() => {
+          Promise.resolve(piping).catch(ignore);
+          if (!response.writableEnded) response.destroy();
+        });
+        return piping;
+      };
+    }
+    return result;
+  }
+
+  #onRefusal(listener: (refusal: unknown) => unknown): void {
+    const { signal } = this.#refused;
+    if (signal.aborted) listener(signal.reason);
+    else signal.addEventListener("abort", () => void listener(signal.reason));
   }
 
   guarded(settings: Settings): Settings {
@@ -187,6 +225,9 @@ export class Run {
     }
     const start = (input: unknown, call: Call): unknown => {
       const work = (action: Action): unknown => {
+        subAgentListeners.set(action, (stop) => {
+          if (!(this.#options.tellModel && unavailable(name, stop))) this.#refused.abort(stop);
+        });
         const result = execute(input, this.#inside(action, call));
         return isAsyncIterable(result) && !(result instanceof Promise) ? items(result) : result;
       };
@@ -205,11 +246,12 @@ export class Run {
         fail(error);
       }
     };
-    // Some of a tool's properties are not enumerable.
-    return Object.create(Object.getPrototypeOf(tool), {
-      ...Object.getOwnPropertyDescriptors(tool),
-      execute: { value: guarded, enumerable: true, writable: true },
-    });
+    // Some of a tool's properties are not enumerable, and its class's methods may use private fields.
+    const get = (_: Tool, key: string | symbol): unknown => {
+      const value = key === "execute" ? guarded : Reflect.get(tool, key);
+      return typeof value === "function" && !Object.hasOwn(tool, key) ? value.bind(tool) : value;
+    };
+    return new Proxy({ ...tool }, { get });
   }
 }
 

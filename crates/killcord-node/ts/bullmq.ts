@@ -98,9 +98,17 @@ function isFree(guard: Guard): boolean {
 async function pauseUntilFree(guard: Guard, worker: Worker): Promise<void> {
   try {
     if (worker.isPaused()) return;
+    const { pause } = worker;
+    let isWanted = false;
     await worker.pause(true);
+    // A pause that the application asks for meanwhile is not ours to lift.
+    worker.pause = (...given) => {
+      isWanted = true;
+      return pause.apply(worker, given);
+    };
     while (!worker.closing && !isFree(guard)) await sleep(BETWEEN_LOOKS, null, { ref: false });
-    if (!worker.closing) await worker.resume();
+    worker.pause = pause;
+    if (!worker.closing && !isWanted) await worker.resume();
   } catch (error) {
     guard.log(`the BullMQ worker could not be paused and resumed: ${error}`);
   }

@@ -19,6 +19,16 @@ export function stillOpen(action?: Action): Action | undefined {
   return action;
 }
 
+/**
+ * The innermost running action of which work under `grant` is a part. A queue that tenants share may
+ * start one's job in the context of another's, so being inside an action is not enough.
+ */
+export function enclosing(grant: Grant): Action | undefined {
+  let action = stillOpen(storage.getStore()?.action);
+  while (action && !grant.derivesFrom(action.grant)) action = stillOpen(action.outer);
+  return action;
+}
+
 /** The actions around the running code, from the innermost. */
 export function openActions(): Action[] {
   const open = [];

@@ -106,7 +106,7 @@ export function followWeb<T>(
 }
 
 function followResponse(inner: Response, action: Action): Response | undefined {
-  if (!inner.body || inner.bodyUsed || inner.body.locked) return undefined;
+  if (!inner.body || inner.bodyUsed || inner.body.locked || inner.status > 599) return undefined;
   // Reading ahead ends the action of a short body that nobody looks at.
   const outer = new Response(followWeb(inner.body, action, 4), inner);
   for (const name of ["url", "redirected", "type"] as const) {

@@ -1,5 +1,5 @@
 import type { Action, ActionOptions } from "./action.js";
-import { stillOpen, storage } from "./context.js";
+import { enclosing, storage } from "./context.js";
 import { described, Invalid, Stopped } from "./errors.js";
 import { bindGenerator } from "./follow.js";
 import type { Guard } from "./guard.js";
@@ -12,10 +12,12 @@ const collected = new FinalizationRegistry(addon.release);
 export class Grant {
   /** @internal */ readonly guard: Guard;
   /** @internal */ readonly handle: number;
+  /** @internal */ private readonly parent: Grant | undefined;
   /** @internal */ private stop: Stopped | undefined;
 
   /** @internal */
-  constructor(guard: Guard, handle: number) {
+  constructor(guard: Guard, handle: number, parent?: Grant) {
+    this.parent = parent;
     this.guard = guard;
     this.handle = handle;
     collected.register(this, handle);
@@ -27,9 +29,9 @@ export class Grant {
     if (refusal !== null) throw described(refusal);
   }
 
-  /** A grant for part of the work, which a stop on `scope` refuses too. */
+  /** A grant for part of the work, which a stop on `scope` refuses too. It throws under one. */
   derive(scope: string): Grant {
-    return new Grant(this.guard, native.derive(this.handle, scope));
+    return new Grant(this.guard, native.derive(this.handle, scope), this);
   }
 
   /** This grant as text, for a queue message, a header or a child's environment. */
@@ -39,7 +41,7 @@ export class Grant {
 
   /** Makes this the current grant for `work`, for all that it starts, and for a generator that it returns. */
   run<T>(work: () => T): T {
-    const block = { grant: this, action: stillOpen(storage.getStore()?.action) };
+    const block = { grant: this, action: enclosing(this) };
     return bindGenerator(storage.run(block, work), block);
   }
 
@@ -70,6 +72,11 @@ export class Grant {
     } catch (error) {
       return Promise.reject(error);
     }
+  }
+
+  /** @internal */
+  derivesFrom(other: Grant): boolean {
+    return this === other || (this.parent?.derivesFrom(other) ?? false);
   }
 
   /** @internal The stop that has ended this grant, if one has. */

@@ -22,18 +22,18 @@ type Method = (...given: unknown[]) => unknown;
 
 const LAYER = { ...newLayer(), atServer: true };
 
-/** For a handler of the Fetch kind, as Hono and Next.js have. */
-export function guardHandler<R extends Request, Rest extends unknown[]>(
-  guard: Guard,
-  handler: (request: R, ...rest: Rest) => Response | Promise<Response>,
-  options?: HandlerOptions<R>,
-): (request: R, ...rest: Rest) => Promise<Response>;
 /** For a listener of Node's server, an Express application, or one of its routes. */
 export function guardHandler<R extends IncomingMessage, S extends ServerResponse>(
   guard: Guard,
   handler: (request: R, response: S, next: (error?: unknown) => void) => unknown,
   options?: HandlerOptions<R>,
 ): (request: IncomingMessage, response: ServerResponse, ...rest: unknown[]) => Promise<void>;
+/** For a handler of the Fetch kind, as Hono and Next.js have. */
+export function guardHandler<R extends Request, Rest extends unknown[]>(
+  guard: Guard,
+  handler: (request: R, ...rest: Rest) => Response | Promise<Response>,
+  options?: HandlerOptions<R>,
+): (request: R, ...rest: Rest) => Promise<Response>;
 export function guardHandler(
   guard: Guard,
   handler: (...given: never[]) => unknown,
@@ -42,7 +42,9 @@ export function guardHandler(
   milliseconds("wait", wait);
   return async (request: IncomingMessage | Request, ...rest: never[]) => {
     const handle = (): unknown => handler(request as never, ...rest);
-    const [path] = (request.url ?? "").replace(/^https?:\/\/[^/]*/, "").split("?");
+    // Express takes the path at which a handler is mounted out of `url`.
+    const { originalUrl = request.url ?? "" } = request as { originalUrl?: string };
+    const [path] = originalUrl.replace(/^https?:\/\/[^/]*/, "").split("?");
     if ([exempt].flat().includes(path)) return handle();
     const takeGrant = (): Grant => {
       try {
@@ -124,7 +126,7 @@ async function serveNode(
   } catch (error) {
     if (!exchange.refuse(action.grant.ended() ?? error)) throw error;
   } finally {
-    exchange.over(isAwaited).then(() => action.end());
+    exchange.over(isAwaited).then(() => action.finish());
   }
 }
 

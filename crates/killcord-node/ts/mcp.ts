@@ -1,5 +1,6 @@
 // For MCP servers, of both `@modelcontextprotocol/sdk` and `@modelcontextprotocol/server`.
 
+import { openActions } from "./context.js";
 import { Invalid, refusalIn, Stopped } from "./errors.js";
 import type { Guard } from "./guard.js";
 import { newLayer, perform } from "./perform.js";
@@ -18,7 +19,7 @@ type Context = { signal?: AbortSignal; mcpReq?: { signal: AbortSignal } };
 type Handler = (request: { params?: { name?: unknown } }, context: Context) => Promise<unknown>;
 type Server = { server?: Server; _requestHandlers?: Map<string, Handler> };
 
-/** Makes each tool call an action under `tools/NAME`, with a grant of its own. Returns the server. */
+/** Makes each tool call an action under `tools/NAME`, with its HTTP request's grant or a new one. Returns the server. */
 export function guardServer<S extends object>(
   guard: Guard,
   server: S,
@@ -49,7 +50,8 @@ function guardCalls(guard: Guard, handler: Handler, { wait, tellModel }: ToolOpt
       return handler(request, { ...context, ...changed });
     };
     try {
-      const grant = toolGrant(guard.grant(), name);
+      // A grant that is current without an action is that of whoever happened to start the server.
+      const grant = toolGrant(openActions()[0]?.grant ?? guard.grant(), name);
       return await perform(grant, name, call, { wait, signal: callers }, LAYER);
     } catch (error) {
       const text = tellModel && unavailable(name, error);

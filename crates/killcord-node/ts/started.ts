@@ -59,7 +59,9 @@ function countBlockingChildren(name: "spawnSync" | "execSync" | "execFileSync"):
     if (stop) throw stop;
     const place = name !== "execSync" && (Array.isArray(given[1]) || given[1] == null) ? 2 : 1;
     const options = given[place] as SpawnSyncOptions | undefined;
-    const env = { ...(options?.env ?? process.env), [MARKS]: marks(actions) };
+    const env = Object.create(options?.env ?? process.env, {
+      [MARKS]: { value: marks(actions), enumerable: true },
+    });
     given[place] = { ...options, env };
     return original(...given);
   };
