@@ -156,3 +156,12 @@ def test_bedrocks_tokens_are_counted(gateway, upstream, key, tls):
     # The mock sends the body back.
     client.invoke_model(modelId="m", body=json.dumps({"usage": usage}))["body"].read()
     assert settled_spending("b") == 123 + 5000 + 123
+
+
+def test_the_tokens_of_geminis_interactions_are_counted(url, key):
+    set_budget("b", "prod", 1_000_000, "wait", "--unit", "tokens")
+    usage = {"total_input_tokens": 100, "total_output_tokens": 20, "total_thought_tokens": 3}
+    # The mock sends each back: a whole reply, and what a stream's last event holds.
+    for reply in {"usage": usage}, {"interaction": {"usage": usage}}:
+        httpx2.post(f"{url}/v1/interactions", json=reply, headers={"x-goog-api-key": key})
+    assert settled_spending("b") == 246

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -37,6 +38,14 @@ async def events(agent):
 
 async def blocking(agent):
     return (await asyncio.to_thread(agent.run_sync, "go")).output
+
+
+async def stop_while_draining(operator, scope):
+    epoch = operator.stop(scope, timeout=0)["epoch"]
+    await asyncio.to_thread(eventually, lambda: operator.verdict(epoch)["state"] != "committed")
+    verdict = await asyncio.to_thread(operator.verdict, epoch, wait=0.5)
+    assert verdict["counts"]["draining"] == 1
+    return verdict
 
 
 each_way = pytest.mark.parametrize("run", [plain, streamed, events, blocking])
@@ -99,8 +108,7 @@ async def test_a_sub_agents_blocking_tool_is_draining_until_it_returns(operator,
 
     running = asyncio.create_task(plain(Agent(chat, tools=[delegate])))
     await asyncio.to_thread(began.wait, 45)
-    verdict = await asyncio.to_thread(operator.stop, "tools/email", timeout=1)
-    assert verdict["state"] != "stopped"
+    verdict = await stop_while_draining(operator, "tools/email")
     may_end.set()
     with pytest.raises(killcord.Stopped):
         await running
@@ -118,3 +126,50 @@ async def test_the_model_can_be_told_and_a_tool_counts_once(operator, guard, cha
     operator.stop("tools/email")
     assert await plain(agent) == "done"
     assert "an operator has stopped it" in model.requests[-1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize("kind", ["instructions", "output_validator"])
+async def test_a_blocking_callback_is_draining_until_it_returns(operator, chat, kind):
+    began, may_end = threading.Event(), threading.Event()
+
+    def block():
+        began.set(), may_end.wait(45)
+        return "text"
+
+    agent = Agent(chat)
+    getattr(agent, kind)(block if kind == "instructions" else lambda output: block())
+    running = asyncio.create_task(plain(agent))
+    await asyncio.to_thread(began.wait, 45)
+    await stop_while_draining(operator, "prod")
+    may_end.set()
+    with pytest.raises(killcord.Stopped):
+        await running
+
+
+async def endless(_messages, _info):
+    for _ in range(3000):
+        yield "word "
+        await asyncio.sleep(0.02)
+
+
+async def test_a_generators_reader_gets_the_stop_with_its_next_item(operator, chat):
+    async def words():
+        async with Agent(FunctionModel(stream_function=endless)).run_stream("go") as result:
+            async for text in result.stream_text(delta=True):
+                yield text
+
+    reading = words()
+    await anext(reading)
+    assert (await asyncio.to_thread(operator.stop, "prod"))["state"] == "stopped"
+    with pytest.raises(killcord.Stopped):
+        [text async for text in reading]
+
+
+@pytest.mark.parametrize("read", [lambda it: it.get_output(), lambda it: list(it.stream_text())])
+def test_a_blocking_stream_that_is_cut_raises(operator, chat, read):
+    result = Agent(FunctionModel(stream_function=endless)).run_stream_sync("go")
+    operator.stop("prod", timeout=1)
+    with pytest.raises(killcord.Stopped):
+        read(result)
+    with contextlib.suppress(killcord.Stopped):
+        result.__exit__(None, None, None)

@@ -53,7 +53,10 @@ async fn read_frame(
             None => continue,
         }
     };
-    let no_room = |why: memory::NoRoom| io::Error::other(why.to_string());
+    let no_room = |why: memory::NoRoom| {
+        tracing::warn!(agent = &**agent, "a WebSocket was dropped, since a frame {why}");
+        io::Error::from(io::ErrorKind::OutOfMemory)
+    };
     let (mut frame, mut payload) = (Buffer::new(agent, EVENT_BYTES), from.take(length));
     frame.push(&start).map_err(no_room)?;
     while payload.limit() > 0 {

@@ -17,8 +17,14 @@ use super::usage::Usage;
 use super::{Prices, in_both_units};
 use crate::route::Route;
 
-const GENERATING: [&str; 5] =
-    ["/completions", "/responses", "/messages", ":generateContent", ":streamGenerateContent"];
+const GENERATING: [&str; 6] = [
+    "/completions",
+    "/interactions",
+    "/responses",
+    "/messages",
+    ":generateContent",
+    ":streamGenerateContent",
+];
 const BEDROCKS: [&str; 4] =
     ["converse", "converse-stream", "invoke", "invoke-with-response-stream"];
 /// Reserved for the reply to a request that sets no limit of its own.

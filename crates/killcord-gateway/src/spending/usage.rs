@@ -40,13 +40,14 @@ impl Usage {
         // OpenAI and Gemini count cached tokens inside the input, and Anthropic beside it.
         let read_inside =
             either(["/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens"])
-                .max(sum(&["/cachedContentTokenCount"]));
+                .max(either(["/cachedContentTokenCount", "/total_cached_tokens"]));
         let written_inside = either([
             "/prompt_tokens_details/cache_write_tokens",
             "/input_tokens_details/cache_write_tokens",
         ]);
         let input = either(["/prompt_tokens", "/input_tokens"])
             .max(sum(&["/promptTokenCount", "/toolUsePromptTokenCount"]))
+            .max(sum(&["/total_input_tokens", "/total_tool_use_tokens"]))
             .max(either(["/inputTokens", "/inputTokenCount"]));
         let cache_write_1h = sum(&["/cache_creation/ephemeral_1h_input_tokens"]);
         // Some services that speak OpenAI's language leave reasoning out of all but the total.
@@ -64,6 +65,7 @@ impl Usage {
             output: either(["/completion_tokens", "/output_tokens"])
                 .max(sum(&["/candidatesTokenCount", "/thoughtsTokenCount"]))
                 .max(either(["/outputTokens", "/outputTokenCount"]))
+                .max(sum(&["/total_output_tokens", "/total_thought_tokens"]))
                 .max(beyond_prompt),
         }
     }
@@ -79,9 +81,11 @@ struct Piece<'a> {
     usage: Option<Map<String, Value>>,
     #[serde(rename = "amazon-bedrock-invocationMetrics")]
     metrics: Option<Map<String, Value>>,
+    #[serde(alias = "event_type")]
     r#type: Option<&'a str>,
-    /// Anthropic's first event and OpenAI's Responses wrap a reply in one of these.
+    /// Anthropic's first event, OpenAI's Responses and Gemini's Interactions wrap a reply in one of these.
     message: Option<&'a RawValue>,
+    #[serde(alias = "interaction")]
     response: Option<&'a RawValue>,
     error: Option<IgnoredAny>,
     delta: Option<Value>,
@@ -152,7 +156,12 @@ impl Reading {
         self.is_final |= is_only_usage
             || matches!(
                 piece.r#type,
-                Some("message_delta" | "response.completed" | "response.incomplete")
+                Some(
+                    "message_delta"
+                        | "response.completed"
+                        | "response.incomplete"
+                        | "interaction.completed"
+                )
             );
         self.note(piece.model, piece.usage);
         self.note(None, piece.metrics);
