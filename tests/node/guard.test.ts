@@ -144,6 +144,13 @@ story("a budget admits its limit, and layers around one call count once", async 
   assert(outcomes.every((it) => it.status === "fulfilled" || it.reason instanceof Held));
 });
 
+story("a verdict names an action, however many labels there have been", async (lab) => {
+  const grant = (await lab.guard()).grant();
+  for (let number = 0; number < 300; number++) await grant.action(`label ${number}`, () => {});
+  await using _ = await grant.action("the last");
+  assert.match(JSON.stringify((await lab.stopWhileDraining()).unconfirmed), /the last/);
+});
+
 story("bad input is named, and begins nothing", async (lab) => {
   const grant = (await lab.guard()).grant();
   const wrong = (value: unknown) => value as never;

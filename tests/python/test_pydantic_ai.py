@@ -146,6 +146,17 @@ async def test_a_blocking_callback_is_draining_until_it_returns(operator, chat, 
         await running
 
 
+async def test_a_tools_validator_is_draining_while_it_blocks_the_loop(operator, chat):
+    verdicts = []
+
+    def validate(_context):
+        verdicts.append(operator.stop("prod", timeout=1))
+
+    with pytest.raises(killcord.Stopped):
+        await plain(Agent(chat, tools=[Tool(lambda: 1, name="email", args_validator=validate)]))
+    assert verdicts[0]["state"] != "stopped"
+
+
 async def endless(_messages, _info):
     for _ in range(3000):
         yield "word "

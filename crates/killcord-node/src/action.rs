@@ -4,17 +4,21 @@ use std::borrow::Cow;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use killcord::Action;
+use killcord::{Action, Grant};
 use killcord_guard::roles::{self, Call};
 use killcord_proto::base::budget::{Place, Spend};
 use killcord_proto::base::{limits, text};
 use napi::Result;
 use napi_derive::napi;
+use parking_lot::Mutex;
 
 use crate::children::Family;
 use crate::errors::{self, throw};
 use crate::handles::Handles;
 use crate::{grant, guard};
+
+const MOST_LABELS: usize = 256;
+static LABELS: Mutex<Vec<&str>> = Mutex::new(Vec::new());
 
 pub(crate) struct Running {
     action: Arc<Action>,
@@ -67,9 +71,27 @@ pub fn begin(grant: u32, label: String, outer: Option<u32>, terms: Option<String
     Ok(ACTIONS.with(|all| all.add(running)))
 }
 
-/// Its children stay counted. Gives whether its grant still passes.
+/// Gives a number for [`begin_plainly`], unless too many labels have one.
 #[napi]
-pub fn end(action: u32) -> bool {
+pub fn remember_label(label: String) -> Option<u32> {
+    let (label, mut all) = (text::cut(&label, limits::NOTE_BYTES), LABELS.lock());
+    if !all.contains(&label) && all.len() < MOST_LABELS {
+        all.push(String::leak(label.into()));
+    }
+    all.iter().position(|it| *it == label).map(|place| place as u32)
+}
+
+/// Gives `None` if [`begin`] is needed, for a budget or to say why it is refused.
+pub(crate) fn begin_plainly(grant: u32, label: u32) -> Option<u32> {
+    let label = *LABELS.lock().get(label as usize)?;
+    // It checks first, or a refusal would be counted here and again there.
+    let is_plain = |grant: &Grant| !roles::has_budgets(grant) && grant.check().is_ok();
+    let begun = grant::with(grant, |it| is_plain(it).then(|| it.begin(label).ok())?).ok()??;
+    Some(ACTIONS.with(|all| all.add(Running { action: begun.into(), family: None })))
+}
+
+/// Its children stay counted. Gives whether its grant still passes.
+pub(crate) fn end(action: u32) -> bool {
     ACTIONS.with(|all| all.remove(action)).is_some_and(|it| it.action.check().is_ok())
 }
 

@@ -11,3 +11,4 @@ pub mod guard;
 mod handles;
 mod processes;
 mod promise;
+pub mod quick;

@@ -1,12 +1,26 @@
 import type { WaitOptions } from "./bell.js";
 import { enclosing, stillOpen, storage } from "./context.js";
-import { type Stopped, translated } from "./errors.js";
+import type { Stopped } from "./errors.js";
 import type { Grant } from "./grant.js";
-import { addon } from "./native.js";
+import { native, quickBegin, quickEnd } from "./native.js";
 
 export interface ActionOptions extends WaitOptions {
   /** Amounts of budgets' units. An action spends one of `actions` unless this says otherwise. */
   spend?: Record<string, number>;
+}
+
+const labels = new Map<string, number>();
+let hasRoomForLabels = true;
+
+/** Copying a label into the addon is a large part of an action's cost, so the first few are numbered. */
+function numberOf(label: string): number {
+  let number = labels.get(label) ?? null;
+  if (number === null && hasRoomForLabels && label.length < 100) {
+    number = native.rememberLabel(label);
+    if (number === null) hasRoomForLabels = false;
+    else labels.set(label, number);
+  }
+  return number ?? -1;
 }
 
 /** Work that a stop's verdict waits for. */
@@ -26,11 +40,8 @@ export class Action {
     this.grant = grant;
     this.label = label;
     this.outer = enclosing(grant);
-    try {
-      this.handle = addon.begin(grant.handle, label, this.outer?.handle, terms);
-    } catch (error) {
-      throw translated(error);
-    }
+    const plain = terms ? -1 : quickBegin(grant.handle, numberOf(label));
+    this.handle = plain >= 0 ? plain : native.begin(grant.handle, label, this.outer?.handle, terms);
   }
 
   /** @internal This makes it a `Block`. */
@@ -91,7 +102,7 @@ export class Action {
   private letGo(): boolean {
     if (--this.holders > 0) return false;
     if (this.watcher) this.grant.guard.bell.listeners.delete(this.watcher);
-    return addon.end(this.handle);
+    return quickEnd(this.handle) >= 0;
   }
 
   /** @internal The listener is called once, perhaps at once. The result takes it away. */

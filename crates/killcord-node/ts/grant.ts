@@ -3,10 +3,10 @@ import { enclosing, storage } from "./context.js";
 import { described, Invalid, Stopped } from "./errors.js";
 import { bindGenerator } from "./follow.js";
 import type { Guard } from "./guard.js";
-import { addon, native } from "./native.js";
+import { native, quickCheck } from "./native.js";
 import { begin, perform } from "./perform.js";
 
-const collected = new FinalizationRegistry(addon.release);
+const collected = new FinalizationRegistry(native.release);
 
 /** Authority for one unit of work. Once a stop has covered it, it never passes again. */
 export class Grant {
@@ -25,7 +25,7 @@ export class Grant {
 
   /** Throws `Stopped` or `Held` unless work may start now. It never waits. */
   check(): void {
-    const refusal = addon.refusal(this.handle);
+    const refusal = quickCheck(this.handle) < 0 ? native.refusal(this.handle) : null;
     if (refusal !== null) throw described(refusal);
   }
 
@@ -81,7 +81,7 @@ export class Grant {
 
   /** @internal The stop that has ended this grant, if one has. */
   ended(): Stopped | undefined {
-    const refusal = this.stop ? null : addon.refusal(this.handle);
+    const refusal = this.stop || quickCheck(this.handle) >= 0 ? null : native.refusal(this.handle);
     // Under a pause this is asked often, and an error is slow to make.
     if (refusal?.includes('"kind":"Stopped"')) {
       const error = described(refusal);

@@ -31,13 +31,13 @@ interface Addon {
   joinTickets(first: string, second: string): string;
   rebaseTicket(derived: string, base: string, onto: string): string;
   begin(grant: number, label: string, outer?: number, terms?: string): number;
-  end(action: number): boolean;
+  rememberLabel(label: string): number | null;
+  quickCalls(): ((first: number, second?: number) => number)[];
   mark(guard: number, action: number, label: string): string;
   addChild(action: number, pid: number): void;
 }
 
-/** For the calls that sit in an inner loop. Its errors are not translated. */
-export const addon: Addon = createRequire(import.meta.url)("./killcord.node");
+const addon: Addon = createRequire(import.meta.url)("./killcord.node");
 
 function rethrow(error: unknown): never {
   throw translated(error);
@@ -57,3 +57,6 @@ function translating(call: (...given: unknown[]) => unknown): (...given: unknown
 export const native = Object.fromEntries(
   Object.entries(addon).map(([name, call]) => [name, translating(call)]),
 ) as unknown as Addon;
+
+/** Each gives -1 where the grant does not pass. */
+export const [quickCheck, quickBegin, quickEnd] = addon.quickCalls();

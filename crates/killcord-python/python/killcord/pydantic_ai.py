@@ -138,6 +138,12 @@ class _Run(AbstractCapability[Any]):
         async with self.grant.action("model", wait=self.options.wait):
             return await handler(request_context)
 
+    async def wrap_tool_validate(
+        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        async with self.grant.action("a tool's validator", wait=self.options.wait)._paid():
+            return await handler(args)
+
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
