@@ -16,7 +16,7 @@ import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 import { promisify } from "node:util";
-import { Client, type ConnectOptions, connect, type Guard, Stopped, type Verdict } from "killcord";
+import { Client, type ConnectOptions, connect, type Guard, Refused, type Verdict } from "killcord";
 
 export { sleep };
 export const LEASE = 2000;
@@ -197,14 +197,16 @@ export class Lab {
     return verdict;
   }
 
-  /** A resume does not wait for its workers to hear, and until they have they give no grant. */
+  /** A resume does not wait for its workers to hear, and until they have they go on refusing. */
   async resume(scope: string): Promise<void> {
     await this.operator.resume(scope);
     const hasHeard = (guard: Guard) => {
       try {
-        return guard.grant().derive(scope);
+        guard.grant().check();
+        guard.grant().derive(scope).check();
+        return true;
       } catch (error) {
-        return !(error instanceof Stopped);
+        return !(error instanceof Refused);
       }
     };
     await eventually(() => this.guards.every(hasHeard));

@@ -53,6 +53,9 @@ fn threads_that_ask_first_and_then_begin_make_exactly_the_limit() {
     lab.kc("log").prints("stop tenants/looper, by (budget emails)");
     lab.kc("budget reset EMAILS tenants/looper").exits(0).complains("is still in force");
     lab.kc("resume tenants/looper --yes").exits(0);
+    eventually("the news of the resume", || {
+        guards[0].grant().unwrap().derive("tenants/looper").is_ok()
+    });
     send(&email_for(&guards[0], "tenants/looper"), &effects).unwrap();
 }
 
