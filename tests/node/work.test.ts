@@ -1,14 +1,14 @@
 // What an action starts or returns is counted until it is over.
 
 import assert from "node:assert/strict";
-import { exec, spawn } from "node:child_process";
+import { exec, spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import { appendFileSync } from "node:fs";
 import { Readable } from "node:stream";
 import { promisify } from "node:util";
 import { Worker } from "node:worker_threads";
 import { background, current, guarded, Stopped } from "killcord";
-import { eventually, exitOf, failure, type Lab, latch, sleep, story } from "./support.js";
+import { eventually, exitOf, failure, KILLCORD, type Lab, latch, sleep, story } from "./support.js";
 
 const shell = promisify(exec);
 const STARTS: Record<string, (lab: Lab) => unknown> = {
@@ -156,5 +156,28 @@ story(
     assert.equal((await lab.operator.stop("tenants/a", { timeout: 30_000 })).state, "stopped");
     await lab.assertGrowing();
     await lab.stopAndProve("tenants/b");
+  },
+);
+
+story(
+  "a stream that finds a stop before the event loop does tells its action first",
+  async (lab) => {
+    const { KILLCORD_URL, KILLCORD_TOKEN } = lab.env;
+    let [signal, source] = [] as unknown as [AbortSignal, ReadableStreamDefaultController];
+    const stream = await (await lab.guard()).grant().action("stream", (action) => {
+      signal = action.signal;
+      return new ReadableStream({
+        start(controller) {
+          source = controller;
+        },
+      });
+    });
+    const reading = failure(stream.getReader().read());
+    await sleep(10);
+    // It blocks until the guard's own thread has answered.
+    spawnSync(KILLCORD, ["stop", "prod"], { env: { KILLCORD_URL, KILLCORD_TOKEN } });
+    source.enqueue("late");
+    assert((await reading) instanceof Stopped);
+    assert(signal.aborted);
   },
 );

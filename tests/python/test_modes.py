@@ -15,9 +15,10 @@ def test_an_observer_goes_on_and_logs_and_counts_what_it_would_have_done(guard, 
     with killcord.connect("prod/observer", watch="tools", mode=" Observe") as observer:
         with observer.grant().action() as running:
             said = killcord_command("stop", "prod", status=4)
+            # A stop does not wait for an observer to hear.
+            eventually(lambda: observer.observed["cancelled"] == 1)
             running.check()
         assert "1 of 1 stopped; 1 observer goes on" in said
-        eventually(lambda: observer.observed["cancelled"] == 1)
         with observer.grant().derive("unwatched").action():
             assert observer.observed == {"refused": 1, "held": 0, "cancelled": 1}
         eventually(lambda: "would have refused work: stopped at epoch 2" in caplog.text)

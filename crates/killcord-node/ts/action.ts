@@ -82,10 +82,14 @@ export class Action {
     if (!this.isOpen) return this.grant.ended();
     this.isOpen = false;
     this.outer = stillOpen(this.outer);
-    if (this.letGo()) return undefined;
-    // The bell may have yet to ring.
-    this.watcher?.();
-    return this.grant.ended();
+    return this.letGo() ? undefined : this.ended();
+  }
+
+  /** @internal Gives the stop, if one has come. The bell may have yet to ring, so it tells the listeners. */
+  ended(): Stopped | undefined {
+    const stop = this.grant.ended();
+    if (stop) this.watcher?.();
+    return stop;
   }
 
   /** @internal Keeps it counted until the result is called. */

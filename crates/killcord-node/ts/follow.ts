@@ -56,12 +56,12 @@ function followGenerator(inner: AnyGenerator, action: Action): AnyGenerator {
     throw action.finish() ?? error;
   };
   const pass = (item: IteratorResult<unknown>): IteratorResult<unknown> => {
-    const stop = item.done ? action.finish() : action.grant.ended();
+    const stop = item.done ? action.finish() : action.ended();
     if (stop) throw stop;
     return item;
   };
   const guarded = (step: Step, given: unknown): ReturnType<Step> => {
-    const stop = action.grant.ended();
+    const stop = action.ended();
     if (stop) throw stop;
     let item: ReturnType<Step>;
     try {
@@ -92,7 +92,7 @@ export function followWeb<T>(
         .run(action, () => reader.read())
         .catch((error) => Promise.reject(action.finish() ?? error));
       // A stop cancels the reader, which then looks as if the stream had ended well.
-      const stop = action.grant.ended();
+      const stop = action.ended();
       if (stop) throw stop;
       if (!item.done) return controller.enqueue(item.value);
       action.finish();

@@ -69,7 +69,7 @@ function runIn<T>(action: Action, work: (action: Action) => T): Awaited<T> | Pro
       fail(error);
     }
     // What a stop has interrupted may look whole, so no result is given after one.
-    const stop = followed ? action.grant.ended() : action.finish();
+    const stop = followed ? action.ended() : action.finish();
     if (stop) throw stop;
     return (followed ?? value) as Awaited<T>;
   };
