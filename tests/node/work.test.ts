@@ -8,7 +8,17 @@ import { Readable } from "node:stream";
 import { promisify } from "node:util";
 import { Worker } from "node:worker_threads";
 import { background, current, guarded, Stopped } from "killcord";
-import { eventually, exitOf, failure, KILLCORD, type Lab, latch, sleep, story } from "./support.js";
+import {
+  eventually,
+  exitOf,
+  failure,
+  firstLine,
+  KILLCORD,
+  type Lab,
+  latch,
+  sleep,
+  story,
+} from "./support.js";
 
 const shell = promisify(exec);
 const STARTS: Record<string, (lab: Lab) => unknown> = {
@@ -47,6 +57,25 @@ story("a child is killed while it blocks the event loop", async (lab) => {
   await lab.stopAndProve();
   assert.equal(await exitOf(program), 7);
   assert(!lab.lines().includes("afterwards"));
+});
+
+story("an orphan is found with one file descriptor to spare", async (lab) => {
+  const script = lab.write(`
+    import { execSync } from "node:child_process";
+    import { closeSync, openSync } from "node:fs";
+    const grant = (await killcord.connect("prod/a")).grant();
+    await grant.action("start", async ({ signal }) => {
+      execSync(${JSON.stringify(`setsid sh -c '${lab.loop}' >/dev/null 2>&1 &`)});
+      let last;
+      try { for (;;) last = openSync("/dev/null") } catch { closeSync(last) }
+      console.log();
+      await new Promise((end) => signal.addEventListener("abort", end));
+    }).catch(() => {});
+    await sleep(60_000);
+  `);
+  await firstLine(lab.start("prlimit", ["--nofile=200", process.execPath, script]));
+  await lab.assertGrowing();
+  await lab.stopAndProve();
 });
 
 story("a stopped action starts nothing, and others' children are left alone", async (lab) => {

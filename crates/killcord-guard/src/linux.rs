@@ -4,7 +4,6 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -58,9 +57,21 @@ struct Stat {
     has_ended: bool,
 }
 
+/// Empty for a process that has gone, or is somebody else's. Any other failure, such as a lack of
+/// descriptors, must not pass for that.
+fn read_of(pid: impl fmt::Display, file: &str) -> io::Result<Vec<u8>> {
+    fs::read(format!("/proc/{pid}/{file}")).or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM) => Ok(Vec::new()),
+        _ => Err(error),
+    })
+}
+
 fn stat(pid: impl fmt::Display) -> Option<Stat> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
+    parse_stat(&read_of(pid, "stat").ok()?)
+}
+
+fn parse_stat(stat: &[u8]) -> Option<Stat> {
+    let stat = String::from_utf8_lossy(stat);
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
     // A process whose first thread has ended looks like a zombie too.
     let has_ended = ["Z", "X"].contains(&fields[0]) && fields.get(17)?.parse::<u32>().ok()? <= 1;
@@ -77,9 +88,15 @@ impl Identity {
     }
 
     /// Gives `None` for one that has ended.
-    pub fn with_parent(pid: i32) -> Option<(Self, i32)> {
-        let Stat { started, parent, .. } = stat(pid).filter(|it| !it.has_ended)?;
-        Some((Self { started, pid }, parent))
+    pub fn with_parent(pid: i32) -> io::Result<Option<(Self, i32)>> {
+        let living = parse_stat(&read_of(pid, "stat")?).filter(|it| !it.has_ended);
+        Ok(living.map(|Stat { started, parent, .. }| (Self { started, pid }, parent)))
+    }
+
+    /// The ids of all that there are.
+    pub fn all_pids() -> io::Result<Vec<i32>> {
+        let entries = fs::read_dir("/proc")?.collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.iter().filter_map(|it| it.file_name().to_str()?.parse().ok()).collect())
     }
 
     pub fn pid(self) -> i32 {
@@ -91,8 +108,8 @@ impl Identity {
     }
 
     /// Its `KILLCORD_ACTIONS`.
-    pub fn marks(self) -> String {
-        marks_in(Path::new(&format!("/proc/{}", self.pid)))
+    pub fn marks(self) -> io::Result<String> {
+        marks_of(self.pid)
     }
 
     /// Unless another process now has its id.
@@ -145,16 +162,14 @@ pub(crate) fn boot_and_namespaces() -> Option<String> {
 
 /// The marks of every process. It can block on a process that is stuck.
 pub(crate) fn all_marks() -> Option<String> {
-    Some(fs::read_dir("/proc").ok()?.flatten().map(|entry| marks_in(&entry.path())).collect())
+    Identity::all_pids().ok()?.into_iter().map(|pid| marks_of(pid).ok()).collect()
 }
 
-fn marks_in(process: &Path) -> String {
-    let environment = fs::read(process.join("environ")).unwrap_or_default();
+fn marks_of(pid: i32) -> io::Result<String> {
+    let environment = read_of(pid, "environ")?;
     let variables = environment.split(|&byte| byte == 0);
-    variables
-        .filter_map(|it| it.strip_prefix(b"KILLCORD_ACTIONS="))
-        .map(String::from_utf8_lossy)
-        .collect()
+    let marks = variables.filter_map(|it| it.strip_prefix(b"KILLCORD_ACTIONS="));
+    Ok(marks.map(String::from_utf8_lossy).collect())
 }
 
 static FORKS: AtomicU64 = AtomicU64::new(0);

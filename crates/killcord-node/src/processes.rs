@@ -3,7 +3,6 @@
 //! They get no process group of their own, which would keep the terminal's Ctrl-C from them.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs;
 
 use killcord_guard::roles::Identity;
 use rustix::process::Signal;
@@ -18,12 +17,11 @@ impl Table {
     pub fn read() -> Option<Self> {
         let (own, mut table) =
             (Identity::own()?, Self { children: HashMap::new(), by_mark: HashMap::new() });
-        for entry in fs::read_dir("/proc").ok()? {
-            let pid = entry.ok()?.file_name().to_str().and_then(|name| name.parse().ok());
-            let Some((process, parent)) = pid.and_then(Identity::with_parent) else { continue };
+        for pid in Identity::all_pids().ok()? {
+            let Some((process, parent)) = Identity::with_parent(pid).ok()? else { continue };
             if process.could_descend_from(own) {
                 table.children.entry(parent).or_default().push(process);
-                for mark in process.marks().split_whitespace() {
+                for mark in process.marks().ok()?.split_whitespace() {
                     table.by_mark.entry(mark.into()).or_default().push(process);
                 }
             }

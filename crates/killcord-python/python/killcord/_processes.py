@@ -23,10 +23,11 @@ class _Process(NamedTuple):
 
 
 def _read(pid: int, file: str) -> bytes:
+    """Empty if it has gone, or is somebody else's. A lack of descriptors must not pass for that."""
     try:
         with open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
             return opened.read()
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
 
 
@@ -57,11 +58,13 @@ class Children:
         self._prune_at = 64
 
     def add(self, pid: int) -> None:
-        if len(self._known) >= self._prune_at:
-            self._known -= {known for known in self._known.copy() if not _living(known.pid)}
-            self._prune_at = 64 + 2 * len(self._known)
-        if process := _living(pid):
-            self._known.add(process)
+        # The child has been started, so this must not fail. It still has the mark.
+        with contextlib.suppress(OSError):
+            if process := _living(pid):
+                self._known.add(process)
+            if len(self._known) >= self._prune_at:
+                self._known -= {known for known in self._known.copy() if not _living(known.pid)}
+                self._prune_at = 64 + 2 * len(self._known)
 
     def __str__(self) -> str:
         return ", ".join(f"process {pid} ({name})" for pid, _, _, name in self.alive[:5])
