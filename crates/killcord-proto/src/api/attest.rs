@@ -77,8 +77,8 @@ impl Seal {
     /// Whether this is the next page of the same listing, so that nothing lies between the two.
     fn continues(&self, last: &Self) -> bool {
         let listing = |seal: &Self| {
-            let LogQuery { scope, since, after, .. } = seal.asked.clone();
-            (seal.key, seal.ledger, seal.token_scopes.clone(), scope, since, after)
+            let LogQuery { scope, since, after, find, drills, .. } = seal.asked.clone();
+            (seal.key, seal.ledger, seal.token_scopes.clone(), scope, since, after, find, drills)
         };
         last.cursor.is_some()
             && last.cursor == self.asked.cursor

@@ -68,6 +68,9 @@ pub struct Preview {
     /// The agents' tokens that gateways would refuse.
     pub agents: Vec<Arc<str>>,
     pub agents_total: usize,
+    /// A rule would make it take two people to lift.
+    #[serde(default)]
+    pub locked: bool,
     /// What may have been meant, if no worker's own scope and no agent is covered.
     pub near: Option<Near>,
 }

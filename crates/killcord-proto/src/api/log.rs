@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::Verdict;
 use crate::base::ids::{Digest, Epoch, LedgerId, PublicKey, Signature};
+use crate::base::is_default;
 use crate::base::scope::Scope;
 use crate::base::time::WallTime;
 use crate::store::record::{self, Author, Event, Record};
@@ -24,6 +25,15 @@ pub struct LogQuery {
     pub after: Option<Epoch>,
     /// With `after`: how long to wait for one.
     pub wait: Option<String>,
+    /// Keeps the records that mention this text.
+    #[serde(skip_serializing_if = "is_default")]
+    pub find: Option<String>,
+    /// Keeps only drills.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drills: bool,
+    /// Gives each resume its `targets`. They are no part of the record, and not under its hash.
+    #[serde(skip_serializing_if = "is_default")]
+    pub targets: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -69,6 +79,9 @@ pub struct LogLine {
     pub hash: Digest,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// If asked for: the first few stops and pauses that it lifts, such as `stop 12 on prod`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub targets: Vec<String>,
 }
 
 /// Unlike a controller, a client can pass over what it does not understand.
@@ -80,9 +93,18 @@ pub enum LoggedEvent {
 }
 
 impl LogLine {
-    pub fn new(record: &Record, verdict: Option<Verdict>) -> Self {
+    pub fn new(record: &Record, verdict: Option<Verdict>, targets: Vec<String>) -> Self {
         let Record { epoch, at, author, event, previous, hash } = record.clone();
-        Self { epoch, at, author, event: LoggedEvent::Known(event), previous, hash, verdict }
+        Self {
+            epoch,
+            at,
+            author,
+            event: LoggedEvent::Known(event),
+            previous,
+            hash,
+            verdict,
+            targets,
+        }
     }
 
     /// See [`Record::summary`].

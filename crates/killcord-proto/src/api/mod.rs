@@ -2,6 +2,7 @@
 //!
 //! Requests hold scopes as typed, so that their errors are the same as on the command line.
 
+mod access;
 pub mod attest;
 mod budgets;
 
@@ -9,13 +10,13 @@ mod fleet;
 mod log;
 mod top;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::access::*;
 pub use self::budgets::{
     AccountStatus, BudgetList, BudgetQuery, BudgetRequest, BudgetSet, BudgetStatus, ResetRequest,
     Unbound,
@@ -26,10 +27,8 @@ pub use self::top::{Busy, BusyScope, BusyWorker, Top, TopQuery};
 use crate::base::format::Format;
 use crate::base::mode::Mode;
 use crate::base::problem::Problem;
-use crate::base::role::{Privilege, Role};
+use crate::base::restriction::RestrictionKind;
 use crate::base::time::parse_duration;
-use crate::store::issuers::{Issuer, Rule};
-use crate::store::tokens::Token;
 use crate::store::verdict::VerdictKind;
 
 use crate::base::ids::{Digest, Epoch, LedgerId, Serial};
@@ -83,6 +82,12 @@ pub struct RestrictionRequest {
     pub id: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub now: bool,
+    /// Makes it take two people to lift.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lock: bool,
+    /// For a pause: how long until it lifts itself.
+    #[serde(rename = "for", skip_serializing_if = "Option::is_none")]
+    pub lasts: Option<Wait>,
     pub wait: Option<Wait>,
 }
 
@@ -124,9 +129,21 @@ pub struct Verdict {
     /// The name, if it goes by a worker's.
     #[serde(default, skip_serializing_if = "is_default")]
     pub worker: Option<Arc<str>>,
+    /// With a name: the scopes of its sender's token, if that had any. Lifting it takes them all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub within: Vec<Scope>,
     pub lifted: bool,
     /// Whether it overrides grace periods.
     pub now: bool,
+    /// It is in force, and it takes two people to lift it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub locked: bool,
+    /// Those who have asked for that, and are waiting for a second.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub asked: Vec<Author>,
+    /// For a timed pause: about when it will lift itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lifts_at: Option<WallTime>,
     pub ledger: LedgerId,
     pub matched: bool,
     pub state: VerdictState,
@@ -200,6 +217,9 @@ pub struct Unconfirmed {
     /// How much longer its lease and grace may run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease_ends_ms: u64,
+    /// The grace that this stop allows it, while it is `waiting`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub grace_ms: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub note: Option<String>,
 }
@@ -216,6 +236,9 @@ pub struct Near {
 pub struct ResumeRequest {
     pub epochs: Vec<Epoch>,
     pub reason: Option<String>,
+    /// An admin's way to lift alone what it takes two people to lift.
+    #[serde(rename = "override", default, skip_serializing_if = "is_default")]
+    pub overrides: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -237,6 +260,10 @@ pub struct StatusQuery {
     pub on: Option<String>,
     /// Keeps only the stops that cover this scope.
     pub covering: Option<String>,
+    /// Keeps the stops and the workers that mention this text. `stops_total` still counts the others.
+    pub find: Option<String>,
+    /// Keeps only the workers in this mode.
+    pub mode: Option<String>,
     pub limit: Option<usize>,
     pub stops_cursor: Option<Epoch>,
     pub workers_cursor: Option<Serial>,
@@ -265,6 +292,13 @@ pub struct Status {
     pub workers: Vec<WorkerStatus>,
     pub workers_total: usize,
     pub workers_cursor: Option<Serial>,
+    /// How many of `workers_total` only observe, how many fail open, and how many have gone silent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub observers: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failing_open: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub silent: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -290,6 +324,9 @@ pub struct WorkerStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     pub trouble: Option<Arc<str>>,
     pub joined_at: WallTime,
+    /// With `find`: what is in force on its own scopes or its name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub held_by: Option<RestrictionKind>,
 }
 
 /// Asks for a ticket, or whether one would pass.
@@ -320,98 +357,6 @@ pub enum Passage {
 pub struct Checked {
     pub state: Passage,
     pub why: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct TokenRequest {
-    pub name: String,
-    pub role: String,
-    #[serde(default)]
-    pub scopes: Vec<String>,
-    /// Any of `observe`, `fail-open` and `forget`.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub allow: Vec<String>,
-    /// With this, the token has no secret, and stands for that issuer's tokens that have `claims`.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub issuer: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub claims: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct IssuerRequest {
-    pub name: String,
-    /// What its tokens have as `iss`.
-    pub url: String,
-    pub audience: String,
-    /// Its public keys, as a JSON Web Key Set.
-    pub keys: serde_json::Value,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct IssuerSet {
-    /// The record, unless the issuer was already just so.
-    pub epoch: Option<Epoch>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct IssuerList {
-    pub issuers: Vec<Issuer>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct RotateRequest {
-    /// How long the present secret stays valid.
-    pub overlap: String,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct TokenInfo {
-    pub name: Arc<str>,
-    pub role: Role,
-    pub scopes: Vec<Scope>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub allow: Vec<Privilege>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub rule: Option<Rule>,
-    pub created_at: WallTime,
-    /// When the last of its earlier secrets ends, while one is still valid.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub overlap_until: Option<WallTime>,
-    /// The secret. Present once, when the token is created or rotated.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub token: Option<String>,
-}
-
-impl From<&Token> for TokenInfo {
-    fn from(token: &Token) -> Self {
-        let Token { name, role, scopes, allow, rule, created_at, .. } = token.clone();
-        let overlap_until = token.old_secrets.iter().map(|old| old.until).max();
-        Self { name, role, scopes, allow, rule, created_at, overlap_until, token: None }
-    }
-}
-
-/// What any valid token may learn: of itself, and of the controller that it has reached.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "Introduction")]
-pub struct WhoAmI {
-    pub token: TokenInfo,
-    pub ledger: LedgerId,
-    #[serde(default)]
-    pub epoch: Epoch,
-    pub time: WallTime,
-    pub trouble: Option<Problem>,
-    /// What will become trouble if nobody acts: that the store is filling up, say.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct TokenList {
-    pub tokens: Vec<TokenInfo>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -25,6 +25,8 @@ impl Format {
     pub const BUDGETS: Self = Self(2);
     /// The first that has issuers, tokens that go by claims, and what pods declare.
     pub const ISSUERS: Self = Self(2);
+    /// The first that has sign-ins, locks, timed pauses, and tokens that expire.
+    pub const PEOPLE: Self = Self(2);
     pub const NEWEST: Self = Self(2);
 
     pub fn is_known(self) -> bool {

@@ -44,6 +44,15 @@ pub const RULES: usize = 10_000;
 pub const CLAIMS_PER_RULE: usize = 16;
 /// For a claim's name or value, and for an issuer's URL or audience.
 pub const CLAIM_BYTES: usize = 512;
+/// Longer than a shift on call, so that an outage of the provider locks nobody out of one.
+pub const SIGN_IN_LASTS: Duration = Duration::from_secs(12 * 3600);
+pub const SIGN_INS: usize = 10_000;
+pub const SIGN_INS_PER_PERSON: usize = 100;
+/// The tokens that go by one person's claims.
+pub const ROLES_PER_SIGN_IN: usize = 100;
+pub const RESUME_RULES: usize = 1000;
+/// How long a request to resume waits for a second person.
+pub const REQUEST_LASTS: Duration = Duration::from_secs(3600);
 pub const REMEMBERED_GOODBYES: usize = 200_000;
 /// Counted apart for stops and for other commands, so that the others cannot crowd out a stop.
 pub const QUEUED_COMMANDS: usize = 10_000;
@@ -55,6 +64,8 @@ pub const QUEUED_FOR_WORKERS: usize = 200_000;
 pub const ROSTER_CHANGES_PER_WRITE: usize = 512;
 
 pub const PAGE: usize = 1000;
+/// A search looks at no more records than this for one page, however few of them it keeps.
+pub const RECORDS_SEARCHED: usize = 10_000;
 pub const NAMES_PER_VERDICT: usize = 1000;
 /// Applies where one reply holds many verdicts.
 pub const NAMES_PER_LISTED_VERDICT: usize = 20;

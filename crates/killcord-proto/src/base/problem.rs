@@ -20,6 +20,10 @@ pub enum Code {
     Halted,
     /// A stop refuses the ticket that was asked for.
     Stopped,
+    /// A resume is refused, since it takes two people and this cannot count as one of them.
+    Locked,
+    /// A resume has lifted nothing, and waits for a second person.
+    Waiting,
     /// On the stream: the roster has no such entry, so the worker joins under a new id.
     UnknownEntry,
     /// On the stream: the worker's head is from some other Killcord.

@@ -25,6 +25,8 @@ pub enum Permission {
     Check,
     Restrict,
     Resume,
+    /// Lift alone what it takes two people to lift.
+    Override,
     Drill,
     Budget,
     Work,
@@ -33,6 +35,7 @@ pub enum Permission {
 }
 
 impl Role {
+    /// Among those that people have, each may do all that the next may.
     pub const ALL: [Self; 6] =
         [Self::Admin, Self::Operator, Self::Stopper, Self::Viewer, Self::Worker, Self::Agent];
 
@@ -59,6 +62,11 @@ impl Role {
             Self::Worker => matches!(permission, Work | Check),
             Self::Agent => false,
         }
+    }
+
+    pub(crate) fn may_with(self, allow: &[Privilege], permission: Permission) -> bool {
+        self.may(permission)
+            || (permission == Permission::Forget && allow.contains(&Privilege::Forget))
     }
 }
 
@@ -128,6 +136,7 @@ impl Permission {
             Self::Check => "check",
             Self::Restrict => "stop or pause",
             Self::Resume => "resume",
+            Self::Override => "override a lock",
             Self::Drill => "drill",
             Self::Budget => "change budgets",
             Self::Work => "join or take tickets",

@@ -6,6 +6,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
 /// A reading of one machine's boot clock, which keeps counting while that machine is suspended.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
@@ -63,8 +65,8 @@ pub fn wait_out(span: Duration) -> Duration {
     span + span / 4
 }
 
-/// Milliseconds since 1970, written as RFC 3339. For the audit log, and to state when a
-/// rotated secret ends.
+/// Milliseconds since 1970, written as RFC 3339. For the audit log, and to state when
+/// something ends.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema,
 )]
@@ -118,7 +120,6 @@ pub struct Now {
 
 /// Reads a duration as people type it: `500ms`, `5s`, `1h30m`, in either letter case.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
     // Lower case also keeps `5M` from meaning five months.
     match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
         Ok(span) if span <= 100 * YEAR => Ok(span),
@@ -127,6 +128,14 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
             Err(format!("{text:?} is not a duration such as 500ms, 5s or 1h30m: {error}"))
         }
     }
+}
+
+/// Reads how long a pause or a token is to last.
+pub fn lifetime(span: Duration) -> Result<Duration, String> {
+    if span < Duration::from_secs(1) || span > 100 * YEAR {
+        return Err("it must last from a second to 100 years".into());
+    }
+    Ok(span)
 }
 
 /// Writes a duration to the precision that a person reads.

@@ -3,6 +3,7 @@
 use super::Config;
 use super::archiver::Archiver;
 use super::budgets::Bookkeeper;
+use super::deadlines::Deadlines;
 use super::departures::Forgetting;
 use super::draft::Draft;
 use super::entry_expiry::EntryExpiry;
@@ -41,6 +42,7 @@ pub(super) struct Commit<'a> {
 pub(super) struct Contributors {
     pub judge: Judge,
     pub bookkeeper: Bookkeeper,
+    pub deadlines: Deadlines,
     pub deliveries: Deliveries,
     pub roster_requests: RosterRequests,
     pub entry_expiry: EntryExpiry,
@@ -51,13 +53,14 @@ pub(super) struct Contributors {
 
 /// The one list of them, in the order in which they add to a write. An answer comes before its
 /// worker's goodbye, so that it is timed. A worker that returns comes before its entry's expiry.
-/// A trip, like any stop, comes before changes to the roster. The archiver looks at which verdicts
-/// the others have changed.
+/// A trip or a token's expiry, like any stop, comes before changes to the roster. The archiver looks
+/// at which verdicts the others have changed.
 macro_rules! in_order {
     ($contributors:expr, $each:ty) => {{
         let Contributors {
             judge,
             bookkeeper,
+            deadlines,
             deliveries,
             roster_requests,
             forgetting,
@@ -68,6 +71,7 @@ macro_rules! in_order {
         [
             judge as $each,
             bookkeeper,
+            deadlines,
             deliveries,
             roster_requests,
             forgetting,
@@ -83,6 +87,7 @@ impl Contributors {
         Self {
             judge: Judge::new(state, now),
             bookkeeper: Bookkeeper::new(state, config, now),
+            deadlines: Deadlines::new(state, now.boot),
             deliveries: Deliveries::default(),
             roster_requests: RosterRequests::default(),
             entry_expiry: EntryExpiry::new(state, config, now.boot),

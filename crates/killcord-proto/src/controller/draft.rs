@@ -11,7 +11,8 @@ use crate::base::ids::{Epoch, Serial, TokenId, WorkerId};
 use crate::base::limits;
 use crate::base::scope::Scope;
 use crate::base::set::Serials;
-use crate::base::time::Now;
+use crate::base::time::{BootTime, Now, millis};
+use crate::store::deadlines::{Deadline, Expiry};
 use crate::store::proof::{LateProof, Proof, ProvedBy};
 use crate::store::record::{Author, Event, Record};
 use crate::store::roster::Entry;
@@ -25,10 +26,14 @@ pub(super) struct Draft<'a> {
     pub state: &'a State,
     pub config: &'a Config,
     pub now: Now,
+    /// The reading of the ledger's clock.
+    pub clock: BootTime,
+    stores_clock: bool,
     pub counters: Counters,
     pub verdicts: BTreeMap<Epoch, StoredVerdict>,
     pub restriction_ids: BTreeSet<Arc<str>>,
-    pub lifted: BTreeSet<Epoch>,
+    /// The stops and pauses that it lifts, or asks to have lifted.
+    pub claimed: BTreeSet<Epoch>,
     /// What the last command costs, beyond what was known when it arrived.
     pub further_cost: Duration,
     pub joins_per_token: BTreeMap<TokenId, usize>,
@@ -47,15 +52,17 @@ pub(super) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(state: &'a State, config: &'a Config, now: Now) -> Self {
+    pub fn new(state: &'a State, config: &'a Config, now: Now, clock: BootTime) -> Self {
         Self {
             state,
             config,
             now,
+            clock,
+            stores_clock: false,
             counters: state.counters,
             verdicts: BTreeMap::new(),
             restriction_ids: BTreeSet::new(),
-            lifted: BTreeSet::new(),
+            claimed: BTreeSet::new(),
             further_cost: Duration::ZERO,
             joins_per_token: BTreeMap::new(),
             sealed: false,
@@ -84,6 +91,26 @@ impl<'a> Draft<'a> {
         self.tip = record.tip();
         self.change(Change::Put(Row::Record(record.into())));
         self.tip.epoch
+    }
+
+    pub fn store_clock(&mut self) {
+        if !std::mem::replace(&mut self.stores_clock, true) {
+            self.change(Change::Put(Row::Clock(self.clock)));
+        }
+    }
+
+    /// The clock is stored with it, or a controller that had counted further would end it early.
+    pub fn deadline(&mut self, span: Duration) -> Deadline {
+        self.store_clock();
+        Deadline::after(span, self.clock, self.now.wall)
+    }
+
+    pub fn expiry(&mut self, lifetime: Duration) -> Expiry {
+        Expiry { lifetime_ms: millis(lifetime), deadline: self.deadline(lifetime), warned: false }
+    }
+
+    pub fn changes_a_token(&self) -> bool {
+        self.changes.iter().any(|change| matches!(change, Change::Put(Row::Token(_))))
     }
 
     /// A drill promises nothing of work, so it asks the same of every mode.

@@ -18,6 +18,7 @@ mod budgets;
 mod catch_up;
 mod commands;
 mod contributors;
+mod deadlines;
 mod departures;
 mod draft;
 mod entry_expiry;
@@ -43,7 +44,7 @@ use std::time::Duration;
 pub use self::barriers::BarrierId;
 use self::barriers::{Barriers, Released, Waiter};
 pub use self::catch_up::{CatchUp, SharedFrames};
-pub use self::commands::{Command, NewToken, Outcome, Request, Target};
+pub use self::commands::{Command, NewToken, Outcome, Request, Target, Terms};
 use self::contributors::Contributors;
 use self::pushes::Pushes;
 pub use self::reader::{Moment, Reader};
@@ -155,7 +156,15 @@ impl Controller {
     pub fn moment(&self, now: Now) -> Moment {
         let (state, clocks) = (self.state.clone(), self.contributors.judge.clocks.clone());
         let connected = self.sessions.subscribed().clone();
-        Moment { state, clocks, connected, unavailable_reason: self.unavailable_reason(), now }
+        let clock = self.contributors.deadlines.clock(now.boot);
+        Moment {
+            state,
+            clocks,
+            clock,
+            connected,
+            unavailable_reason: self.unavailable_reason(),
+            now,
+        }
     }
 
     /// Why no lease would be given even after a barrier.

@@ -40,17 +40,38 @@ pub enum Topic {
     Resume,
     Budget,
     Unconfirmed,
+    Approval,
+    Expiry,
     Test,
 }
 
 impl Topic {
-    pub const ALL: [Self; 6] =
-        [Self::Stop, Self::Pause, Self::Trip, Self::Resume, Self::Budget, Self::Unconfirmed];
+    pub const ALL: [Self; 8] = [
+        Self::Stop,
+        Self::Pause,
+        Self::Trip,
+        Self::Resume,
+        Self::Budget,
+        Self::Unconfirmed,
+        Self::Approval,
+        Self::Expiry,
+    ];
 }
 
 impl fmt::Display for Topic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["stop", "pause", "trip", "resume", "budget", "unconfirmed", "test"][*self as usize])
+        let names = [
+            "stop",
+            "pause",
+            "trip",
+            "resume",
+            "budget",
+            "unconfirmed",
+            "approval",
+            "expiry",
+            "test",
+        ];
+        f.pad(names[*self as usize])
     }
 }
 
@@ -82,6 +103,9 @@ pub struct Notification {
     /// What it is about. A stop's notifications share one, as do a count's warnings, and a resume has
     /// those that it ends.
     pub incidents: Vec<String>,
+    /// Where the console shows it, as what follows the `#` in an address.
+    #[serde(skip)]
+    pub view: String,
 }
 
 fn id_of(hash: Digest) -> String {
@@ -97,6 +121,7 @@ impl Notification {
             incidents: vec![id.clone()],
             id,
             topic: Topic::Test,
+            view: "/activity".into(),
             at,
             summary,
             epoch,
@@ -123,14 +148,16 @@ impl Notification {
                 incidents = vec![id_of(Digest::of(format!("{name} {scope}")))];
                 (Topic::Budget, Some(scope.clone()))
             }
-            Event::Resume { lifts } => {
+            Event::TokenExpiring { .. } => (Topic::Expiry, None),
+            Event::Resume { lifts, .. } | Event::ResumeAsked { lifts } => {
+                let is_asked = matches!(record.event, Event::ResumeAsked { .. });
                 let mut cursor = state.ledger.cursor();
                 let lifted = Vec::from_iter(lifts.iter().filter_map(|epoch| cursor.get(*epoch)));
                 incidents = lifted.iter().map(|it| id_of(it.record.hash)).collect();
                 let scopes = Vec::from_iter(lifted.iter().filter_map(|it| it.scopes().next()));
                 summary += &format!("; on {}", text::some_of(scopes.iter()));
                 (
-                    Topic::Resume,
+                    if is_asked { Topic::Approval } else { Topic::Resume },
                     scopes
                         .first()
                         .filter(|first| scopes.iter().all(|it| it == *first))
@@ -139,8 +166,16 @@ impl Notification {
             }
             _ => return None,
         };
+        let view = match (topic, record.lifts()) {
+            (Topic::Budget, _) => "/budgets".into(),
+            (Topic::Expiry, _) => "/log?find=token".into(),
+            (_, []) => format!("/stops/{}", record.epoch),
+            (_, [only]) => format!("/stops/{only}"),
+            _ => "/stops".into(),
+        };
         Some(Self {
             id: id_of(record.hash),
+            view,
             topic,
             at: record.at,
             summary,

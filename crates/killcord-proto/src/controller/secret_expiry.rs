@@ -57,9 +57,8 @@ impl Contributor for SecretExpiry {
     }
 
     fn contribute(&mut self, draft: &mut Draft) {
-        let Some((id, hash)) = self.0.due(draft.now.boot).next() else {
-            return;
-        };
+        let due = self.0.due(draft.now.boot).next();
+        let Some((id, hash)) = due.filter(|_| !draft.changes_a_token()) else { return };
         let mut token = draft.state.tokens.get(id).expect("tokens are never deleted").clone();
         token.old_secrets.retain(|old| old.hash != hash);
         let event = Event::OldSecretEnded { name: token.name.to_string(), agent: token.agent() };

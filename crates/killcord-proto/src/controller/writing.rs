@@ -59,7 +59,8 @@ impl Controller {
     }
 
     pub(super) fn begin_write(&mut self, now: Now) {
-        let mut draft = Draft::new(&self.state, &self.config, now);
+        let clock = self.contributors.deadlines.clock(now.boot);
+        let mut draft = Draft::new(&self.state, &self.config, now, clock);
         draft.may_seal = !self.writer.was_sealed || now.boot < self.contributors.due_at();
         // A halt goes alone: nothing more may be decided from a state that has lost history.
         if let Some(head) = self.unsaved_halt {

@@ -1,10 +1,14 @@
 //! What a caller may do and see.
 
+use std::sync::Arc;
+
 use crate::base::mode::Mode;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::{Permission, Privilege, Role};
 use crate::base::scope::{self, Scope};
 use crate::base::spec::Spec;
+use crate::base::{limits, text};
+use crate::store::record::Author;
 use crate::store::roster::{Entry, Presence};
 use crate::store::tokens::Token;
 
@@ -20,6 +24,13 @@ pub struct Caller<'a> {
 impl Caller<'_> {
     pub fn require_valid(&self) -> Result<(), Problem> {
         let Token { revoked, name, .. } = self.token;
+        if *revoked && self.token.sign_in.is_some() {
+            return Err(Code::Unauthorized.because("this sign-in has ended"));
+        }
+        if *revoked && self.token.expiry.is_some_and(|expiry| expiry.warned) {
+            let why = format!("the token `{name}` has expired, or been revoked");
+            return Err(Code::Unauthorized.because(why));
+        }
         if *revoked {
             return Err(Code::Unauthorized.because(format!("the token `{name}` has been revoked")));
         }
@@ -34,8 +45,7 @@ impl Caller<'_> {
 
     pub fn require(&self, permission: Permission) -> Result<(), Problem> {
         self.require_valid()?;
-        let Token { name, role, .. } = self.token;
-        let what = permission.words();
+        let (role, what) = (self.token.role, permission.words());
         if self.supervisor.is_some() && !Role::Worker.may(permission) {
             Err(Code::Forbidden.because(format!("a command under `killcord run` may not {what}")))
         } else if permission == Permission::Forget {
@@ -43,12 +53,34 @@ impl Caller<'_> {
         } else if !role.may(permission) {
             let able = Role::ALL.into_iter().filter(|role| role.may(permission));
             let able = able.map(|role| format!("`{role}`")).collect::<Vec<_>>().join(" or ");
-            let why = format!(
-                "the token `{name}` has the role `{role}`, which may not {what}; that takes {able}"
-            );
+            let who = self.who();
+            let why =
+                format!("{who} has the role `{role}`, which may not {what}; that takes {able}");
             Err(Code::Forbidden.because(why))
         } else {
             Ok(())
+        }
+    }
+
+    fn who(&self) -> String {
+        match &self.token.sign_in {
+            Some(sign_in) => format!("the sign-in of {}", sign_in.name),
+            None => format!("the token `{}`", self.token.name),
+        }
+    }
+
+    /// That of the person, or else of the token.
+    pub fn name(&self) -> &Arc<str> {
+        self.token.sign_in.as_ref().map_or(&self.token.name, |sign_in| &sign_in.name)
+    }
+
+    /// Who is behind the records that this caller makes.
+    pub(crate) fn author(&self, from: &str, reason: &str) -> Author {
+        Author {
+            by: self.name().clone(),
+            person: self.token.sign_in.as_ref().map(|it| it.person.clone()),
+            from: text::cut(from, limits::NAME_BYTES).into(),
+            reason: text::cut(reason, limits::REASON_BYTES).into(),
         }
     }
 
@@ -57,9 +89,9 @@ impl Caller<'_> {
             return Ok(());
         }
         Err(Code::Forbidden.because(format!(
-            "the token `{}` does not allow `{privilege}`; that takes an admin's, or one from \
+            "{} does not allow `{privilege}`; that takes an admin's, or one from \
          `killcord token create NAME --role {} --allow {privilege}`",
-            self.token.name,
+            self.who(),
             privilege.role()
         )))
     }
@@ -104,12 +136,10 @@ impl Caller<'_> {
         named: impl Fn(&'s Scope) -> &'s str,
     ) -> Result<(), Problem> {
         self.require(permission)?;
-        let Some(beyond) = scopes.into_iter().find(|scope| !self.token.reaches(scope)).map(named)
-        else {
-            return Ok(());
-        };
-        let (name, own) = (&self.token.name, scope::list(&self.token.scopes));
-        let why = format!("the token `{name}` is limited to {own}, which does not cover {beyond}");
+        let is_beyond = |scope: &&Scope| !self.token.reaches_with(permission, scope);
+        let Some(beyond) = scopes.into_iter().find(is_beyond).map(named) else { return Ok(()) };
+        let (who, own) = (self.who(), scope::list(&self.token.limit_on(permission)));
+        let why = format!("{who} is limited to {own}, which does not cover {beyond}");
         Err(Code::Forbidden.because(why))
     }
 
@@ -132,6 +162,10 @@ impl Caller<'_> {
     }
 
     pub(crate) fn may_join(&self, spec: &Spec) -> Result<(), Problem> {
+        if self.token.sign_in.is_some() {
+            let why = "a worker needs a token, since it would be held when a sign-in ended";
+            return Err(Code::Forbidden.because(why));
+        }
         self.require_on(Permission::Work, spec.interests())?;
         self.require_mode(spec.mode)?;
         self.require_outer_scopes(|scope| spec.scopes.contains(scope))

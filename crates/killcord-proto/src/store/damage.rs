@@ -119,7 +119,9 @@ pub(super) fn require_applicable(write: &Write, state: &State) -> Result<(), Dam
                 | Key::Account(_)
                 | Key::Allowance(..)
                 | Key::Statement(_)
-                | Key::Issuer(_),
+                | Key::Issuer(_)
+                | Key::Lifting(_)
+                | Key::ResumeRule(_),
             ) => {}
             Change::Delete(Key::Record(epoch)) if is_archived(epoch) => {}
             Change::Delete(Key::Verdict(epoch))

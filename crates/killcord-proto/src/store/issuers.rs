@@ -19,16 +19,21 @@ use crate::store::tokens;
 #[schemars(!deny_unknown_fields)]
 pub struct Issuer {
     pub name: Arc<str>,
-    /// What its tokens have as `iss`. Nothing is fetched from there.
+    /// What its tokens have as `iss`.
     pub url: String,
     pub audience: String,
-    /// Its public keys, as a JSON Web Key Set.
+    /// Its public keys, as a JSON Web Key Set. Empty for the provider that people sign in with, whose
+    /// keys are fetched from `url`, and whose audience is Killcord's client id there.
     pub keys: String,
 }
 
 impl Issuer {
     pub fn id(name: &str) -> Digest {
         Digest::of(name)
+    }
+
+    pub fn is_sign_on(&self) -> bool {
+        self.keys.is_empty()
     }
 }
 

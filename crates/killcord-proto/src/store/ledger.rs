@@ -88,7 +88,8 @@ impl Ledger {
     }
 
     pub(super) fn append(&mut self, record: Arc<Record>) {
-        let lifts: &[Epoch] = if let Event::Resume { lifts } = &record.event { lifts } else { &[] };
+        let lifts: &[Epoch] =
+            if let Event::Resume { lifts, .. } = &record.event { lifts } else { &[] };
         let mut cursor = self.cursor();
         let mut scope_at = |epoch| cursor.get(epoch)?.record.restricted_scope().cloned();
         // No controller lifts what is not a restriction. If one had, everybody would be told.
@@ -135,7 +136,9 @@ impl Ledger {
                     self.by_id.insert(&firing.alert, epoch);
                 }
             }
-            Event::Resume { lifts } => lifts.iter().for_each(|it| _ = self.in_force.remove(*it)),
+            Event::Resume { lifts, .. } => {
+                lifts.iter().for_each(|it| _ = self.in_force.remove(*it))
+            }
             Event::Recover { retired, .. } => _ = self.retired.insert(epoch, *retired),
             _ => {}
         }

@@ -133,7 +133,7 @@ impl Filed {
                 .clone()
                 .filter(|_| spec.is_concerned_by(scope))
                 .map(Notice::Restriction),
-            Event::Resume { lifts } => {
+            Event::Resume { lifts, .. } => {
                 let is_own_name = |scope: &Scope| {
                     scope.is_of_a_worker()
                         && names_of(&spec.name).any(|it| Scope::of_worker(it) == *scope)
@@ -159,6 +159,11 @@ impl Filed {
             | Event::BudgetWarning { .. }
             | Event::IssuerSet { .. }
             | Event::IssuerRemoved { .. }
+            | Event::ResumeAsked { .. }
+            | Event::RuleSet { .. }
+            | Event::RuleRemoved { .. }
+            | Event::SignedIn { .. }
+            | Event::TokenExpiring { .. }
             | Event::Forget { .. }
             | Event::Recover { .. }
             | Event::Upgrade { .. } => None,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::budgets::Warning;
 use super::issuers::Rule;
+use super::people::Person;
 use crate::base::budget::Budget;
 use crate::base::format::Format;
 use crate::base::head::Tip;
@@ -34,15 +35,48 @@ pub enum Event {
         skip_grace: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         worker: Option<Named>,
+        /// It takes two people to lift it, with or without a rule.
+        #[serde(default, skip_serializing_if = "is_default")]
+        lock: bool,
     },
     Pause {
         scope: Scope,
         id: Arc<str>,
         #[serde(default, skip_serializing_if = "is_default")]
         worker: Option<Named>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        lock: bool,
+        /// It lifts itself after this long, unless it is locked.
+        #[serde(default, skip_serializing_if = "is_default")]
+        for_ms: Option<u64>,
     },
     Resume {
         lifts: Vec<Epoch>,
+        /// The people whose requests its author approved.
+        #[serde(default, skip_serializing_if = "is_default")]
+        asked_by: Vec<Arc<str>>,
+        /// An admin lifted alone what it takes two people to lift.
+        #[serde(default, skip_serializing_if = "is_default")]
+        overridden: bool,
+    },
+    /// The first of two people. It lifts nothing.
+    ResumeAsked {
+        lifts: Vec<Epoch>,
+    },
+    RuleSet {
+        scope: Scope,
+    },
+    RuleRemoved {
+        scope: Scope,
+    },
+    SignedIn {
+        token: String,
+        role: Role,
+        scopes: Vec<Scope>,
+    },
+    TokenExpiring {
+        name: String,
+        ends: WallTime,
     },
     TokenCreated {
         name: String,
@@ -52,6 +86,8 @@ pub enum Event {
         allow: Vec<Privilege>,
         #[serde(default, skip_serializing_if = "is_default")]
         rule: Option<Rule>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        expires_ms: Option<u64>,
     },
     TokenRotated {
         name: String,
@@ -126,6 +162,17 @@ impl Event {
     /// The oldest format in which a ledger may hold this.
     pub fn format(&self) -> Format {
         match self {
+            Self::Stop { lock: true, .. }
+            | Self::Pause { lock: true, .. }
+            | Self::Pause { for_ms: Some(_), .. }
+            | Self::Resume { overridden: true, .. }
+            | Self::ResumeAsked { .. }
+            | Self::RuleSet { .. }
+            | Self::RuleRemoved { .. }
+            | Self::SignedIn { .. }
+            | Self::TokenExpiring { .. }
+            | Self::TokenCreated { expires_ms: Some(_), .. } => Format::PEOPLE,
+            Self::Resume { asked_by, .. } if !asked_by.is_empty() => Format::PEOPLE,
             Self::Stop { worker: Some(_), .. } | Self::Pause { worker: Some(_), .. } => {
                 Format::MODES
             }
@@ -154,22 +201,37 @@ impl Event {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let on = |scopes: &[Scope]| match scopes {
+            [] => String::new(),
+            _ => format!(" on {}", scope::list(scopes)),
+        };
+        let span = |ms: &u64| format_duration(Duration::from_millis(*ms));
         f.write_str(&match self {
             Self::Stop { worker: Some(worker), .. } => format!("stop the worker {}", worker.name),
             Self::Pause { worker: Some(worker), .. } => format!("pause the worker {}", worker.name),
             Self::Stop { scope, skip_grace: true, .. } => format!("stop {scope} at once"),
             Self::Stop { scope, .. } => format!("stop {scope}"),
             Self::Pause { scope, .. } => format!("pause {scope}"),
-            Self::Resume { lifts } => format!("resume, lifting {}", text::some_of(lifts.iter())),
-            Self::TokenCreated { name, role, scopes, allow, rule } => {
-                let on = if scopes.is_empty() {
-                    String::new()
-                } else {
-                    format!(" on {}", scope::list(scopes))
-                };
+            Self::Resume { lifts, .. } => {
+                format!("resume, lifting {}", text::some_of(lifts.iter()))
+            }
+            Self::ResumeAsked { lifts } => {
+                format!("ask for a second person to lift {}", text::some_of(lifts.iter()))
+            }
+            Self::RuleSet { scope } => format!("set the rule that two people resume {scope}"),
+            Self::RuleRemoved { scope } => format!("remove the rule on {scope}"),
+            Self::SignedIn { token, role, scopes } => {
+                format!("sign in as {role}{}, with the token {token}", on(scopes))
+            }
+            Self::TokenExpiring { name, ends } => format!("the token {name} expires at {ends}"),
+            Self::TokenCreated { name, role, scopes, allow, rule, .. } => {
+                let on = on(scopes);
                 let allowed: String = allow.iter().map(|it| format!(", allowing {it}")).collect();
                 let whom = rule.as_ref().map(|rule| format!(" for {rule}")).unwrap_or_default();
                 format!("create token {name} ({role}{on}{allowed}){whom}")
+            }
+            Self::IssuerSet { name, url, audience, keys_hash } if *keys_hash == Digest::of("") => {
+                format!("set the issuer {name}: people sign in at {url}, as the client {audience}")
             }
             Self::IssuerSet { name, url, audience, keys_hash } => {
                 format!("set the issuer {name}: {url}, for {audience}, with the keys {keys_hash:?}")
@@ -177,10 +239,9 @@ impl fmt::Display for Event {
             Self::IssuerRemoved { name } => format!("remove the issuer {name}"),
             Self::Drill { scope } => format!("drill {scope}"),
             Self::OldSecretEnded { name, .. } => format!("end an old secret of token {name}"),
-            Self::TokenRotated { name, overlap_ms, .. } => format!(
-                "rotate token {name}, with an overlap of {}",
-                format_duration(Duration::from_millis(*overlap_ms))
-            ),
+            Self::TokenRotated { name, overlap_ms, .. } => {
+                format!("rotate token {name}, with an overlap of {}", span(overlap_ms))
+            }
             Self::TokenRevoked { name, .. } => format!("revoke token {name}"),
             Self::Forget { workers, .. } => format!("forget {}", text::some_of(workers.iter())),
             Self::Recover { retired, ledger } => {
@@ -196,7 +257,19 @@ impl fmt::Display for Event {
                 format!("the budget {name} {warning} for {scope}")
             }
             Self::Upgrade { format } => format!("upgrade the ledger to format {format}"),
-        })
+        })?;
+        match self {
+            Self::Stop { lock: true, .. } | Self::Pause { lock: true, .. } => write!(f, ", locked"),
+            Self::Pause { for_ms: Some(ms), .. } => write!(f, " for {}", span(ms)),
+            Self::TokenCreated { expires_ms: Some(ms), .. } => write!(f, ", to last {}", span(ms)),
+            Self::Resume { overridden: true, .. } => {
+                write!(f, ", overriding the need for two people")
+            }
+            Self::Resume { asked_by, .. } if !asked_by.is_empty() => {
+                write!(f, ", as {} asked", text::some_of(asked_by.iter()))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -212,8 +285,11 @@ pub struct AgentToken {
 /// Who did something, and why.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Author {
-    /// The name of the token.
+    /// The name of the token, or of the person who was signed in.
     pub by: Arc<str>,
+    /// Present when a provider has vouched for who it was.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub person: Option<Person>,
     /// The user and host, as the caller gave them. Unlike `by`, this is not checked.
     #[serde(default, skip_serializing_if = "str::is_empty")]
     pub from: Arc<str>,
@@ -223,12 +299,17 @@ pub struct Author {
 impl Author {
     /// For what a controller does by itself. No token can have this name.
     pub fn controller(reason: &str) -> Self {
-        Self { by: "(controller)".into(), from: "".into(), reason: reason.into() }
+        Self { by: "(controller)".into(), reason: reason.into(), ..Self::default() }
     }
 
     /// For a trip or a warning. No token can have such a name either.
     pub(crate) fn budget(name: &str, reason: &str) -> Self {
         Self { by: format!("(budget {name})").into(), ..Self::controller(reason) }
+    }
+
+    /// Either sign is enough, since one person may come to have two names or two accounts.
+    pub(crate) fn is_same_person(&self, other: &Self) -> bool {
+        self.person == other.person || self.by.eq_ignore_ascii_case(&other.by)
     }
 
     pub fn budgets_name(&self) -> Option<&str> {
@@ -239,8 +320,11 @@ impl Author {
 impl fmt::Display for Author {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "by {}", Plain(&self.by))?;
+        if self.person.is_some() {
+            write!(f, ", signed in")?;
+        }
         if !self.from.is_empty() {
-            write!(f, " ({})", Plain(&self.from))?;
+            write!(f, " (claims to be {})", Plain(&self.from))?;
         }
         if self.reason.is_empty() { Ok(()) } else { write!(f, ": \"{}\"", Plain(&self.reason)) }
     }
@@ -310,6 +394,14 @@ impl Record {
         }
     }
 
+    /// The epochs that it lifts, or asks to have lifted.
+    pub(crate) fn lifts(&self) -> &[Epoch] {
+        match &self.event {
+            Event::Resume { lifts, .. } | Event::ResumeAsked { lifts } => lifts,
+            _ => &[],
+        }
+    }
+
     /// The id and scopes of the agent's token that this creates or changes.
     pub(crate) fn agent_token(&self) -> Option<(TokenId, &[Scope])> {
         match &self.event {
@@ -364,7 +456,7 @@ impl Record {
         summary(self.epoch, &self.event, &self.author)
     }
 
-    pub(super) fn restricted_scope(&self) -> Option<&Scope> {
+    pub(crate) fn restricted_scope(&self) -> Option<&Scope> {
         match &self.event {
             Event::Stop { scope, .. } | Event::Pause { scope, .. } => Some(scope),
             _ => None,

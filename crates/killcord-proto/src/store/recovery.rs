@@ -48,6 +48,7 @@ pub fn genesis(
         scopes: vec![],
         allow: vec![],
         rule: None,
+        expires_ms: None,
     };
     let record = Record::new(epoch, Digest::ZERO, at, event, Author::controller("a new ledger"));
     let token = Token::new(epoch, FIRST_ADMIN, role, vec![], admin_secret_hash, at);
@@ -68,11 +69,9 @@ pub fn replace_admin(
     at: WallTime,
 ) -> (Arc<str>, Vec<Change>) {
     let (tip, first) = (state.ledger.tip(), state.tokens.valid_named(FIRST_ADMIN));
-    let (token, event) = match first
-        .filter(|token| token.is_unlimited_admin() && token.rule.is_none())
-    {
+    let (token, event) = match first.filter(|token| token.is_unlimited_admin()) {
         Some(lost) => (
-            lost.rotated(secret_hash, Duration::ZERO, at),
+            Token { expiry: None, ..lost.rotated(secret_hash, Duration::ZERO, at) },
             Event::TokenRotated { name: FIRST_ADMIN.into(), overlap_ms: 0, agent: None },
         ),
         None => {
@@ -87,6 +86,7 @@ pub fn replace_admin(
                     scopes: vec![],
                     allow: vec![],
                     rule: None,
+                    expires_ms: None,
                 },
             )
         }
@@ -199,6 +199,7 @@ pub(crate) fn succeed(state: &State, succession: Succession) -> (Vec<Change>, Ep
         id: format!("recovery-{ledger}").into(),
         skip_grace: false,
         worker: None,
+        lock: false,
     };
     let stop = Record::new(first.next(), recover.hash, at, event, author);
 

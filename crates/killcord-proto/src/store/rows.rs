@@ -14,8 +14,11 @@ use super::budgets::{Account, Allowance, LastStatement, StoredBudget};
 use crate::base::format::Format;
 use crate::base::head::{Head, Lineage, SecretKey};
 use crate::base::ids::{AccountKey, Digest, Epoch, Revision, Serial, TokenId, WorkerId};
+use crate::base::time::BootTime;
 use crate::store::archive::Archive;
+use crate::store::deadlines::Lifting;
 use crate::store::issuers::Issuer;
+use crate::store::locks::ResumeRule;
 use crate::store::proof::LateProof;
 use crate::store::record::Record;
 use crate::store::roster::Entry;
@@ -75,6 +78,10 @@ pub enum Row {
     Statement(LastStatement),
     Delivery(Delivery),
     Issuer(Arc<Issuer>),
+    /// The last stored reading of [the ledger's clock](super::deadlines).
+    Clock(BootTime),
+    Lifting(Lifting),
+    ResumeRule(ResumeRule),
 }
 
 /// Sorts in the order in which rows must be loaded.
@@ -99,6 +106,9 @@ pub enum Key {
     Statement(Serial),
     Delivery(Digest),
     Issuer(Digest),
+    Clock,
+    Lifting(Epoch),
+    ResumeRule(Digest),
 }
 
 impl Row {
@@ -117,6 +127,8 @@ impl Row {
             | Self::Statement(_)
             | Self::Delivery(_) => Format::BUDGETS,
             Self::Issuer(_) => Format::ISSUERS,
+            Self::Clock(_) | Self::Lifting(_) | Self::ResumeRule(_) => Format::PEOPLE,
+            Self::Token(token) if token.expiry.is_some() => Format::PEOPLE,
             Self::Token(token) if token.rule.is_some() => Format::ISSUERS,
             Self::Entry(entry) if entry.spec.hold_limit_ms.is_some() => Format::ISSUERS,
             Self::Entry(entry) if entry.counts_budgets => Format::BUDGETS,
@@ -151,6 +163,9 @@ impl Row {
             Self::Statement(last) => Key::Statement(last.serial),
             Self::Delivery(delivery) => Key::Delivery(delivery.recipient),
             Self::Issuer(issuer) => Key::Issuer(Issuer::id(&issuer.name)),
+            Self::Clock(_) => Key::Clock,
+            Self::Lifting(lifting) => Key::Lifting(lifting.epoch),
+            Self::ResumeRule(rule) => Key::ResumeRule(ResumeRule::id(&rule.scope)),
         }
     }
 }
@@ -175,6 +190,9 @@ impl fmt::Display for Key {
             Self::Statement(serial) => write!(f, "statement/{serial:020}"),
             Self::Delivery(recipient) => write!(f, "delivery/{recipient}"),
             Self::Issuer(id) => write!(f, "issuer/{id}"),
+            Self::Clock => f.write_str("clock"),
+            Self::Lifting(epoch) => write!(f, "lifting/{epoch:020}"),
+            Self::ResumeRule(id) => write!(f, "rule/{id}"),
         }
     }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 
 use super::budgets::Budgets;
+use super::deadlines::Lifting;
 use super::issuers::Issuer;
+use super::locks::ResumeRule;
 use super::rows::Delivery;
 use crate::base::format::Format;
 use crate::base::head::Head;
@@ -17,6 +19,7 @@ use crate::base::problem::{Code, Problem};
 use crate::base::restriction::RestrictionKind;
 use crate::base::scope::Scope;
 use crate::base::set::{Epochs, Serials};
+use crate::base::time::BootTime;
 use crate::store::access::Caller;
 use crate::store::damage::{self, Damage};
 use crate::store::ledger::Ledger;
@@ -40,6 +43,9 @@ pub struct State {
     pub budgets: Budgets,
     pub deliveries: OrdMap<Digest, Delivery>,
     pub issuers: OrdMap<Digest, Arc<Issuer>>,
+    pub clock: Option<BootTime>,
+    pub liftings: OrdMap<Epoch, Lifting>,
+    pub resume_rules: OrdMap<Digest, ResumeRule>,
 }
 
 impl State {
@@ -60,6 +66,9 @@ impl State {
             budgets: Budgets::default(),
             deliveries: OrdMap::new(),
             issuers: OrdMap::new(),
+            clock: None,
+            liftings: OrdMap::new(),
+            resume_rules: OrdMap::new(),
         };
         for row in rows {
             damage::require_allowed(&row, state.identity.format)?;
@@ -122,6 +131,9 @@ impl State {
             .chain(self.budgets.statements().copied().map(Row::Statement))
             .chain(self.deliveries.values().copied().map(Row::Delivery))
             .chain(self.issuers.values().cloned().map(Row::Issuer))
+            .chain(self.clock.map(Row::Clock))
+            .chain(self.liftings.values().cloned().map(Row::Lifting))
+            .chain(self.resume_rules.values().cloned().map(Row::ResumeRule))
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -147,6 +159,8 @@ impl State {
                 }
                 Change::Delete(Key::Statement(serial)) => self.budgets.remove_statement(*serial),
                 Change::Delete(Key::Issuer(id)) => _ = self.issuers.remove(id),
+                Change::Delete(Key::Lifting(epoch)) => _ = self.liftings.remove(epoch),
+                Change::Delete(Key::ResumeRule(id)) => _ = self.resume_rules.remove(id),
                 // Its archive has taken its place.
                 Change::Delete(Key::Record(_)) => {}
                 Change::Delete(key) => unreachable!("deleting {key} was refused above"),
@@ -176,6 +190,11 @@ impl State {
             Row::Allowance(allowance) => self.budgets.put_allowance(allowance.clone()),
             Row::Statement(last) => self.budgets.put_statement(*last),
             Row::Delivery(delivery) => _ = self.deliveries.insert(delivery.recipient, *delivery),
+            Row::Clock(clock) => self.clock = Some(*clock),
+            Row::Lifting(lifting) => _ = self.liftings.insert(lifting.epoch, lifting.clone()),
+            Row::ResumeRule(rule) => {
+                _ = self.resume_rules.insert(ResumeRule::id(&rule.scope), rule.clone())
+            }
             Row::Issuer(issuer) => {
                 _ = self.issuers.insert(Issuer::id(&issuer.name), issuer.clone())
             }
@@ -271,15 +290,23 @@ impl State {
         self.verdicts.row(epoch).filter(|row| !row.is_open() || (is_stop && row.is_settled()))
     }
 
+    /// The provider that people sign in with.
+    pub fn sign_on(&self) -> Option<&Issuer> {
+        self.issuers.values().map(Arc::as_ref).find(|issuer| issuer.is_sign_on())
+    }
+
     /// Who holds the secret with this hash.
     pub fn caller(&self, credential: Digest) -> Result<Caller<'_>, Problem> {
         let in_tree = || {
             let supervisor = self.roster.supervisor_with(credential)?;
             Some(Caller { token: self.tokens.get(supervisor.token)?, supervisor: Some(supervisor) })
         };
-        let direct =
-            self.tokens.with_hash(credential).map(|token| Caller { token, supervisor: None });
+        let direct = self.tokens.with_hash(credential);
+        if direct.is_some_and(|token| self.tokens.has_lost_a_role(token)) {
+            return Err(Code::Unauthorized.because("a role of this sign-in has been revoked"));
+        }
         direct
+            .map(|token| Caller { token, supervisor: None })
             .or_else(in_tree)
             .ok_or_else(|| Code::Unauthorized.because("the controller does not know this token"))
     }

@@ -1,5 +1,6 @@
 //! The stored tokens. Only their secrets' hashes are kept.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,11 +8,13 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Epoch, TokenId};
-use crate::base::role::{Privilege, Role};
+use crate::base::role::{Permission, Privilege, Role};
 use crate::base::scope::Scope;
 use crate::base::text;
 use crate::base::time::WallTime;
+use crate::store::deadlines::Expiry;
 use crate::store::issuers::Rule;
+use crate::store::people::SignIn;
 use crate::store::record::AgentToken;
 
 /// Reads a token's name as people type it.
@@ -25,6 +28,12 @@ pub(super) fn simple_name(what: &str, typed: &str) -> Result<String, String> {
         Some(c) => Err(format!("the {what} holds only ASCII letters, digits and -_.@, not {c:?}")),
         None => Ok(name),
     }
+}
+
+/// Scopes as a token holds them: none at all, if the root is among them.
+pub(crate) fn as_limit<'a>(scopes: impl Iterator<Item = &'a Scope>) -> Vec<Scope> {
+    let scopes = BTreeSet::from_iter(scopes.cloned());
+    if scopes.contains(&Scope::root()) { Vec::new() } else { scopes.into_iter().collect() }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -46,6 +55,10 @@ pub struct Token {
     /// With this, it goes by claims, and `secret_hash` is the hash of nothing that anybody has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<Rule>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sign_in: Option<Arc<SignIn>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expiry: Option<Expiry>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,6 +88,8 @@ impl Token {
             old_secrets: Vec::new(),
             allow: Vec::new(),
             rule: None,
+            sign_in: None,
+            expiry: None,
         }
     }
 
@@ -103,6 +118,24 @@ impl Token {
         self.scopes.is_empty() || self.scopes.iter().any(|own| own.covers(scope))
     }
 
+    /// For a permission that it has. A person may have a stronger role in one place than in another.
+    pub(crate) fn reaches_with(&self, permission: Permission, scope: &Scope) -> bool {
+        match &self.sign_in {
+            Some(sign_in) => sign_in.scopes_for(permission).any(|own| own.covers(scope)),
+            None => self.reaches(scope),
+        }
+    }
+
+    /// What [`Token::reaches_with`] goes by. It is empty if there is no limit.
+    pub(crate) fn limit_on(&self, permission: Permission) -> Vec<Scope> {
+        let of_person = self.sign_in.as_ref().map(|it| as_limit(it.scopes_for(permission)));
+        of_person.unwrap_or_else(|| self.scopes.clone())
+    }
+
+    pub(crate) fn needs_warning(&self) -> bool {
+        self.sign_in.is_none() && self.expiry.is_some_and(|expiry| !expiry.warned)
+    }
+
     pub(crate) fn agent(&self) -> Option<AgentToken> {
         (self.role == Role::Agent).then(|| AgentToken { id: self.id, scopes: self.scopes.clone() })
     }
@@ -112,8 +145,10 @@ impl Token {
         self.scopes.iter().filter(|_| self.role == Role::Agent).flat_map(Scope::covering)
     }
 
+    /// It has a secret of its own, and so depends on no issuer.
     pub fn is_unlimited_admin(&self) -> bool {
-        self.role == Role::Admin && self.scopes.is_empty()
+        let has_own_secret = self.rule.is_none() && self.sign_in.is_none();
+        self.role == Role::Admin && self.scopes.is_empty() && has_own_secret
     }
 }
 
@@ -122,10 +157,12 @@ pub struct Tokens {
     by_id: OrdMap<TokenId, Arc<Token>>,
     by_hash: OrdMap<Digest, TokenId>,
     valid_by_name: OrdMap<Arc<str>, TokenId>,
-    /// Those that have a secret, and so depend on no issuer.
     unlimited_admins: OrdSet<TokenId>,
     valid_rules: OrdSet<TokenId>,
     revoked_rules: OrdSet<TokenId>,
+    valid_sign_ins: OrdSet<TokenId>,
+    /// The valid ones whose expiry has been warned of.
+    expiring: OrdSet<TokenId>,
     /// How many scopes of valid agents lie at or beneath each scope.
     agents_within: OrdMap<Arc<str>, usize>,
 }
@@ -144,7 +181,13 @@ impl Tokens {
             return;
         }
         self.valid_by_name.insert(token.name.clone(), token.id);
-        if token.is_unlimited_admin() && token.rule.is_none() {
+        if token.sign_in.is_some() {
+            self.valid_sign_ins.insert(token.id);
+        }
+        if token.expiry.is_some_and(|expiry| expiry.warned) {
+            self.expiring.insert(token.id);
+        }
+        if token.is_unlimited_admin() {
             self.unlimited_admins.insert(token.id);
         }
         for above in token.above_agent() {
@@ -162,6 +205,8 @@ impl Tokens {
         self.valid_by_name.remove(&token.name);
         self.unlimited_admins.remove(&token.id);
         self.valid_rules.remove(&token.id);
+        self.valid_sign_ins.remove(&token.id);
+        self.expiring.remove(&token.id);
         for above in token.above_agent() {
             *self.agents_within.get_mut(above).expect("it was counted") -= 1;
         }
@@ -202,6 +247,29 @@ impl Tokens {
         let revoked = self.revoked_rules.iter().rev().map(|id| &*self.by_id[id]);
         let matches = |token: &&Token| token.rule.iter().any(|rule| rule.matches(issuer, claims));
         self.rules().chain(revoked).find(matches)
+    }
+
+    /// The valid ones that go by these claims, and have a role that a person can use.
+    pub fn for_person<'a>(
+        &'a self,
+        issuer: &'a str,
+        claims: &'a serde_json::Value,
+    ) -> impl Iterator<Item = &'a Token> {
+        let usable = self.rules().filter(|token| token.role.may(Permission::View));
+        usable.filter(move |token| token.rule.iter().any(|rule| rule.matches(issuer, claims)))
+    }
+
+    pub(crate) fn sign_ins(&self) -> impl ExactSizeIterator<Item = &SignIn> {
+        self.valid_sign_ins.iter().map(|id| self.by_id[id].sign_in.as_deref().expect("it is one"))
+    }
+
+    pub(crate) fn has_lost_a_role(&self, token: &Token) -> bool {
+        let mut roles = token.sign_in.iter().flat_map(|sign_in| &sign_in.roles);
+        roles.any(|role| !self.valid_rules.contains(&role.from))
+    }
+
+    pub(crate) fn expiring(&self) -> impl Iterator<Item = &Token> {
+        self.expiring.iter().map(|id| &*self.by_id[id])
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Token> {

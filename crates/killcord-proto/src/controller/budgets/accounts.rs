@@ -307,8 +307,12 @@ fn place_trip(
     );
     let concerned = draft.state.roster.concerned_by(&scope);
     let event = match kind {
-        RestrictionKind::Stop => Event::Stop { scope, id, skip_grace: false, worker: None },
-        RestrictionKind::Pause => Event::Pause { scope, id, worker: None },
+        RestrictionKind::Stop => {
+            Event::Stop { scope, id, skip_grace: false, worker: None, lock: false }
+        }
+        RestrictionKind::Pause => {
+            Event::Pause { scope, id, worker: None, lock: false, for_ms: None }
+        }
     };
     let epoch = draft.record(event, Author::budget(name, &why));
     draft.await_answers(epoch, concerned, true);

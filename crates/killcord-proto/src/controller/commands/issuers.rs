@@ -32,6 +32,11 @@ pub(super) fn set(
         }
         _ => {}
     }
+    let other = draft.state.sign_on().filter(|it| issuer.is_sign_on() && it.name != issuer.name);
+    if let Some(Issuer { name, .. }) = other {
+        return Err(Code::Conflict
+            .because(format!("people sign in with one issuer, and that is `{name}` already")));
+    }
     let Issuer { name, url, audience, keys } = (**issuer).clone();
     let event = Event::IssuerSet { name, url, audience, keys_hash: Digest::of(keys) };
     let epoch = draft.record(event, author);

@@ -3,13 +3,17 @@
 mod budgets;
 mod history;
 mod issuers;
+mod people;
 mod restrictions;
+mod resumes;
 mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::restrictions::Target;
+pub use self::restrictions::{Target, Terms};
+pub(super) use self::resumes::prepare_to_lift;
+pub(super) use self::tokens::revoke_token;
 use super::draft::Draft;
 use crate::api::Resumed;
 use crate::base::budget::Budget;
@@ -19,14 +23,13 @@ use crate::base::problem::{Code, Problem};
 use crate::base::restriction::RestrictionKind;
 use crate::base::role::{Privilege, Role};
 use crate::base::scope::Scope;
-use crate::base::{limits, text};
 use crate::store::issuers::{Issuer, Rule};
-use crate::store::record::Author;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Command {
-    Restrict { kind: RestrictionKind, target: Target, id: Arc<str>, skip_grace: bool },
+    Restrict { kind: RestrictionKind, target: Target, id: Arc<str>, terms: Terms },
     Resume { epochs: Vec<Epoch> },
+    Override { epochs: Vec<Epoch> },
     Drill { scope: Scope },
     CreateToken { token: NewToken, secret_hash: Digest },
     RotateToken { name: String, secret_hash: Digest, overlap: Duration },
@@ -39,6 +42,9 @@ pub enum Command {
     RemoveBudget { name: Arc<str> },
     SetIssuer { issuer: Arc<Issuer> },
     RemoveIssuer { name: Arc<str> },
+    SignIn { claims: serde_json::Value, secret_hash: Digest },
+    SetRule { scope: Scope },
+    RemoveRule { scope: Scope },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,12 +54,16 @@ pub struct NewToken {
     pub scopes: Vec<Scope>,
     pub allow: Vec<Privilege>,
     pub rule: Option<Rule>,
+    pub lifetime: Option<Duration>,
 }
 
 impl Command {
     /// The oldest format of ledger on which it may be given.
     pub(super) fn format(&self) -> Format {
         match self {
+            Self::Restrict { terms, .. } if terms.lock || terms.lasts.is_some() => Format::PEOPLE,
+            Self::CreateToken { token, .. } if token.lifetime.is_some() => Format::PEOPLE,
+            Self::SignIn { .. } | Self::SetRule { .. } | Self::RemoveRule { .. } => Format::PEOPLE,
             Self::Restrict { target: Target::Worker(_), .. } => Format::MODES,
             Self::SetBudget { .. } | Self::ResetBudget { .. } | Self::RemoveBudget { .. } => {
                 Format::BUDGETS
@@ -63,6 +73,7 @@ impl Command {
             Self::CreateToken { token, .. } if !token.allow.is_empty() => Format::MODES,
             Self::Restrict { .. }
             | Self::Resume { .. }
+            | Self::Override { .. }
             | Self::Drill { .. }
             | Self::CreateToken { .. }
             | Self::RotateToken { .. }
@@ -90,6 +101,8 @@ pub enum Outcome {
     /// The record that an earlier command with the same id made.
     Repeated(Epoch),
     Resumed(Resumed),
+    /// A resume has lifted nothing, and waits for a second person. It says so in words.
+    Waiting(String),
     /// There was nothing to write, and the state holds all that was committed before the request.
     Current,
 }
@@ -100,7 +113,7 @@ impl Outcome {
         match self {
             Self::Recorded(epoch) => std::slice::from_ref(epoch),
             Self::Resumed(resumed) => &resumed.lifted,
-            Self::Repeated(_) | Self::Current => &[],
+            Self::Repeated(_) | Self::Waiting(_) | Self::Current => &[],
         }
     }
 }
@@ -117,11 +130,7 @@ pub(super) enum Decision {
 pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, Problem> {
     let (state, command) = (draft.state, &request.command);
     let caller = state.caller(request.credential)?;
-    let author = Author {
-        by: caller.token.name.clone(),
-        from: text::cut(&request.from, limits::NAME_BYTES).into(),
-        reason: text::cut(&request.reason, limits::REASON_BYTES).into(),
-    };
+    let author = caller.author(&request.from, &request.reason);
     let shares_a_write = matches!(
         command,
         Command::Restrict { .. } | Command::Resume { .. } | Command::Drill { .. }
@@ -136,10 +145,11 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
     }
     state.require_format(command.format())?;
     let decision = match command {
-        Command::Restrict { kind, target, id, skip_grace } => {
-            restrictions::restrict(draft, caller, *kind, target, id, *skip_grace, author)
+        Command::Restrict { kind, target, id, terms } => {
+            restrictions::restrict(draft, caller, *kind, target, id, *terms, author)
         }
-        Command::Resume { epochs } => restrictions::resume(draft, caller, epochs, author),
+        Command::Resume { epochs } => resumes::resume(draft, caller, epochs, false, author),
+        Command::Override { epochs } => resumes::resume(draft, caller, epochs, true, author),
         Command::Drill { scope } => restrictions::drill(draft, caller, scope, author),
         Command::CreateToken { token, secret_hash } => {
             tokens::create(draft, caller, token.clone(), *secret_hash, author)
@@ -159,6 +169,11 @@ pub(super) fn decide(draft: &mut Draft, request: &Request) -> Result<Decision, P
         Command::RemoveBudget { name } => budgets::remove(draft, caller, name, author),
         Command::SetIssuer { issuer } => issuers::set(draft, caller, issuer, author),
         Command::RemoveIssuer { name } => issuers::remove(draft, caller, name, author),
+        Command::SignIn { claims, secret_hash } => {
+            people::sign_in(draft, caller, claims, *secret_hash, author)
+        }
+        Command::SetRule { scope } => people::set_rule(draft, caller, scope, author),
+        Command::RemoveRule { scope } => people::remove_rule(draft, caller, scope, author),
         Command::Upgrade { to } => history::upgrade(draft, caller, *to, author),
     }?;
     draft.sealed = !shares_a_write && matches!(decision, Decision::Drafted(_));

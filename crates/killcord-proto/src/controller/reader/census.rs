@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::search::Search;
 use crate::api::{Branch, FleetQuery};
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::scope::{self, Scope};
-use crate::base::spec::Spec;
 use crate::store::roster::{Entry, Presence};
 
 #[derive(Default)]
@@ -35,16 +35,12 @@ pub(super) fn branches<'a>(
     let (open, root) =
         (scope::parse_list(&open).map_err(|why| Code::Invalid.because(why))?, Scope::root());
     let open: BTreeSet<_> = open.iter().chain([&root]).map(Scope::as_str).collect();
-    let find = query.find.as_deref().unwrap_or_default().trim().to_lowercase();
-    let found = |spec: &Spec| {
-        find.is_empty()
-            || spec.name.to_lowercase().contains(&find)
-            || spec.scopes.iter().any(|own| own.as_str().contains(&find))
-    };
+    let search = Search::new(query.find.as_deref());
+    let found = workers.filter(|it| search.finds_worker(&it.spec));
 
     // Keyed by parent, and then by scope. The root's parent is empty.
     let mut counts = BTreeMap::from([(("", root.as_str()), Count::default())]);
-    for (number, Entry { spec, presence, .. }) in workers.filter(|it| found(&it.spec)).enumerate() {
+    for (number, Entry { spec, presence, .. }) in found.enumerate() {
         for own in spec.scopes.iter().chain([&root]) {
             let parents = [""].into_iter().chain(own.covering());
             for key in parents

@@ -2,6 +2,7 @@
 
 use super::{Reader, census, nearest};
 use crate::api::{Branch, FleetQuery, Hit, Preview};
+use crate::base::ids::Epoch;
 use crate::base::limits;
 use crate::base::problem::Problem;
 use crate::base::restriction::RestrictionKind;
@@ -19,13 +20,20 @@ impl Reader<'_> {
         let mut branches = census::branches(seen, query)?;
         branches.retain(|branch| caller.sees(&branch.scope));
         for branch in &mut branches {
-            let in_force =
-                ledger.covering(&branch.scope).filter(|epoch| ledger.in_force().contains(*epoch));
-            branch.held_by = in_force
-                .filter_map(|epoch| ledger.kind(epoch))
-                .max_by_key(|kind| *kind == RestrictionKind::Stop);
+            branch.held_by = self.strongest_in_force(ledger.covering(&branch.scope));
         }
         Ok(branches)
+    }
+
+    pub(super) fn strongest_in_force(
+        &self,
+        epochs: impl Iterator<Item = Epoch>,
+    ) -> Option<RestrictionKind> {
+        let ledger = &self.state.ledger;
+        let in_force = epochs.filter(|epoch| ledger.in_force().contains(*epoch));
+        in_force
+            .filter_map(|epoch| ledger.kind(epoch))
+            .max_by_key(|kind| *kind == RestrictionKind::Stop)
     }
 
     /// It is refused to whoever the stop would be refused to.
@@ -66,6 +74,7 @@ impl Reader<'_> {
             failing_open,
             agents: agents.iter().take(limits::PAGE).map(|&name| name.clone()).collect(),
             agents_total: agents.len(),
+            locked: state.is_under_a_rule(state.ledger.tip().epoch.next(), &scope, named.as_ref()),
             near: (workers.is_empty() && agents.is_empty() && named.is_none())
                 .then(|| nearest::near(state, caller, &scope)),
             scope,

@@ -6,6 +6,7 @@ mod fleet;
 mod grants;
 mod log;
 mod nearest;
+mod search;
 mod status;
 mod top;
 mod verdicts;
@@ -13,14 +14,14 @@ mod verdicts;
 use std::time::Duration;
 
 use super::judge::Clocks;
-use crate::api::{TokenInfo, WhoAmI};
+use crate::api::{May, TokenInfo, WhoAmI};
 use crate::base::ids::{Digest, Epoch};
 use crate::base::limits;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::{Permission, Role};
 use crate::base::scope::Scope;
 use crate::base::set::Serials;
-use crate::base::time::Now;
+use crate::base::time::{BootTime, Now};
 use crate::store::access::Caller;
 use crate::store::issuers::Issuer;
 use crate::store::state::State;
@@ -59,6 +60,8 @@ fn page<T, K>(
 pub struct Moment {
     pub state: State,
     pub(super) clocks: Clocks,
+    /// The reading of the ledger's clock.
+    pub(super) clock: BootTime,
     /// The workers that this controller serves.
     pub(super) connected: Serials,
     /// Why no lease would be given even after a barrier.
@@ -71,7 +74,7 @@ impl Moment {
     pub fn reader(&self, credential: Digest) -> Result<Reader<'_>, Problem> {
         let Self { state, clocks, unavailable_reason, now, .. } = self;
         let (caller, unavailable_reason) = (state.caller(credential)?, unavailable_reason.clone());
-        Ok(Reader { state, clocks, unavailable_reason, caller, now: *now })
+        Ok(Reader { state, clocks, clock: self.clock, unavailable_reason, caller, now: *now })
     }
 
     /// How many stops in force are not yet `stopped`, and the age of the oldest.
@@ -89,6 +92,7 @@ impl Moment {
 pub struct Reader<'a> {
     state: &'a State,
     clocks: &'a Clocks,
+    clock: BootTime,
     unavailable_reason: Option<Problem>,
     caller: Caller<'a>,
     now: Now,
@@ -119,19 +123,72 @@ impl<'a> Reader<'a> {
             (self.state.ledger_id(), stale.or_else(|| self.unavailable_reason.clone()));
         Ok(WhoAmI {
             token: TokenInfo { role, ..token.into() },
+            may: self.may(),
             ledger,
             epoch: self.state.ledger.tip().epoch,
             time: self.now.wall,
             trouble,
-            warnings: Vec::new(),
+            warnings: self.expiry_warnings(),
         })
     }
 
+    fn may(&self) -> May {
+        let scopes = |permission| match self.caller.token.limit_on(permission) {
+            _ if self.caller.require(permission).is_err() => Vec::new(),
+            limit if limit.is_empty() => vec![Scope::root()],
+            limit => limit,
+        };
+        May {
+            stop: scopes(Permission::Restrict),
+            resume: scopes(Permission::Resume),
+            overrides: scopes(Permission::Override),
+            drill: scopes(Permission::Drill),
+            budget: scopes(Permission::Budget),
+            forget: scopes(Permission::Forget),
+        }
+    }
+
+    /// Of the caller's own token, and of those that act on what it may view.
+    fn expiry_warnings(&self) -> Vec<String> {
+        let (tokens, caller) = (&self.state.tokens, self.caller);
+        let may_view = caller.require(Permission::View).is_ok();
+        let is_shown = |token: &&Token| {
+            let is_near = token.scopes.is_empty() || token.scopes.iter().any(|it| caller.sees(it));
+            token.id == caller.token.id || (may_view && is_near)
+        };
+        let warning = |token: &Token| {
+            let (name, at) = (&token.name, token.expiry?.deadline.at);
+            Some(if !tokens.has_unlimited_admin_besides(token.id) {
+                format!(
+                    "the token `{name}` is the last admin's, so it is kept beyond {at}; rotate it"
+                )
+            } else if token.rule.is_some() {
+                format!("the token `{name}` expires at {at}; create another with its claims")
+            } else {
+                format!(
+                    "the token `{name}` expires at {at}; `killcord token rotate {name}` renews it"
+                )
+            })
+        };
+        let shown = tokens.expiring().filter(is_shown).take(limits::NAMES_PER_LISTED_VERDICT);
+        shown.filter_map(warning).collect()
+    }
+
+    /// The scopes on which it takes two people to resume.
+    pub fn rules(&self) -> Result<Vec<Scope>, Problem> {
+        let caller = self.allowed(Permission::View)?;
+        let rules = self.state.resume_rules.values().filter(|rule| rule.removed_in.is_none());
+        let mut scopes =
+            Vec::from_iter(rules.map(|rule| rule.scope.clone()).filter(|it| caller.sees(it)));
+        scopes.sort();
+        Ok(scopes)
+    }
+
     pub fn tokens(&self) -> Result<Vec<TokenInfo>, Problem> {
-        let own = self.allowed(Permission::Administer)?.token;
+        let (own, root) = (self.allowed(Permission::Administer)?.token, Scope::root());
         let within = |token: &&Token| {
-            own.scopes.is_empty()
-                || (!token.scopes.is_empty() && token.scopes.iter().all(|scope| own.reaches(scope)))
+            let reaches = |scope| own.reaches_with(Permission::Administer, scope);
+            reaches(&root) || (!token.scopes.is_empty() && token.scopes.iter().all(reaches))
         };
         Ok(self.state.tokens.valid().filter(within).map(TokenInfo::from).collect())
     }

@@ -6,13 +6,16 @@ use crate::api::{Status, StatusQuery, WorkerStatus};
 use crate::base::format::Format;
 use crate::base::ids::Epoch;
 use crate::base::limits;
+use crate::base::mode::Mode;
 use crate::base::named::names_of;
 use crate::base::problem::Problem;
+use crate::base::restriction::RestrictionKind;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
-use crate::base::set::Epochs;
-use crate::store::roster::{Entry, Roster};
+use crate::base::set::{Epochs, Serials};
+use crate::store::roster::{Entry, Presence, Roster};
 
+use super::search::Search;
 use super::{Reader, invalid, optional_scope, page, page_size};
 
 impl Reader<'_> {
@@ -28,11 +31,16 @@ impl Reader<'_> {
         let about =
             optional_scope(name).or_else(|error| named.first().map(|_| None).ok_or(error))?;
 
+        let search = Search::new(query.find.as_deref());
+        let mode: Option<Mode> =
+            query.mode.as_deref().map(str::parse).transpose().map_err(invalid)?;
         let shown = |entry: &&Entry| {
             let asked_for = name.is_none()
                 || is_named(entry)
                 || about.iter().any(|s| entry.spec.is_concerned_by(s));
-            asked_for && !entry.kept_for_verdict && caller.sees_worker(entry)
+            let is_found =
+                search.finds_worker(&entry.spec) && mode.is_none_or(|it| it == entry.spec.mode);
+            asked_for && is_found && !entry.kept_for_verdict && caller.sees_worker(entry)
         };
         let workers = || state.roster.entries().rev().filter(shown);
         let unread = workers()
@@ -46,7 +54,19 @@ impl Reader<'_> {
         let names = names.filter(|_| !state.ledger.by_name().is_empty()).map(Scope::of_worker);
         let in_force = self.stops_asked_for(query, around.cloned().chain(names).collect())?;
         let unread = in_force.before(query.stops_cursor.unwrap_or(Epoch(u64::MAX)));
-        let (epochs, stops_cursor) = page(unread, size, |epoch| *epoch);
+        let most = if search.is_empty() { size } else { limits::RECORDS_SEARCHED };
+        let (searched, search_cursor) = page(unread, most, |epoch| *epoch);
+        let mut records = state.ledger.cursor();
+        let found = searched.into_iter().filter(|epoch| {
+            search.is_empty()
+                || records.get(*epoch).is_some_and(|it| search.finds_record(&it.record))
+        });
+        let (epochs, stops_cursor) = page(found, size, |epoch| *epoch);
+        let worker = |entry| WorkerStatus {
+            held_by: query.find.as_ref().and_then(|_| self.what_holds(entry)),
+            ..worker_status(&state.roster, entry)
+        };
+        let all: Serials = workers().map(|entry| entry.serial).collect();
         let verdict = |epoch| {
             self.render(epoch, limits::NAMES_PER_LISTED_VERDICT)
                 .filter(|it| self.sees(epoch, &it.scope))
@@ -58,17 +78,31 @@ impl Reader<'_> {
             newest_format: Format::NEWEST,
             signer: state.identity.lineage.key.fingerprint(),
             trouble: self.unavailable_reason.clone(),
-            warnings: Vec::new(),
+            warnings: self.expiry_warnings(),
             stops: epochs.into_iter().filter_map(verdict).collect(),
             stops_total: in_force.len(),
-            stops_cursor,
-            workers: listed_workers
-                .into_iter()
-                .map(|it| worker_status(&state.roster, it))
-                .collect(),
-            workers_total: workers().count(),
+            stops_cursor: stops_cursor.or(search_cursor),
+            workers: listed_workers.into_iter().map(worker).collect(),
+            workers_total: all.len(),
+            observers: (&all & state.roster.observers()).len(),
+            failing_open: (&all & state.roster.failing_open()).len(),
+            silent: all
+                .iter()
+                .filter_map(|it| state.roster.get(it))
+                .filter(|it| it.presence != Presence::Open)
+                .count(),
             workers_cursor,
         })
+    }
+
+    fn what_holds(&self, Entry { spec, .. }: &Entry) -> Option<RestrictionKind> {
+        let (ledger, root) = (&self.state.ledger, Scope::root());
+        let reaches = |epoch: &Epoch| {
+            let record = ledger.in_force().contains(*epoch).then(|| ledger.get(*epoch)).flatten();
+            record.is_some_and(|it| it.named().is_some_and(|named| named.reaches(spec)))
+        };
+        let by_scope = spec.scopes.iter().chain([&root]).flat_map(|own| ledger.covering(own));
+        self.strongest_in_force(by_scope.chain(ledger.naming(spec, Epoch(0)).filter(reaches)))
     }
 
     /// The stops in force that the query keeps and the caller may see.
@@ -116,5 +150,6 @@ fn worker_status(roster: &Roster, entry: &Entry) -> WorkerStatus {
         marked: entry.has_external_work,
         trouble: entry.trouble.clone(),
         joined_at: entry.joined_at,
+        held_by: None,
     }
 }

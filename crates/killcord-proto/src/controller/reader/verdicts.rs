@@ -84,6 +84,8 @@ impl Reader<'_> {
             let lease_end = entry
                 .filter(|_| worker_state != WorkerState::Lapsed && mode == Mode::Enforce)
                 .and_then(|entry| self.clocks.lease_ends(epoch, entry.spec.authority()));
+            let has_grace = worker_state == WorkerState::Waiting
+                && matches!(record.event, Event::Stop { skip_grace: false, .. });
             let lease_ends_ms = lease_end.map_or(0, |end| millis(end.since(self.now.boot)));
             (sees_all || entry.is_some_and(|entry| caller.sees_worker(entry))).then(|| {
                 Unconfirmed {
@@ -92,6 +94,7 @@ impl Reader<'_> {
                     state: worker_state,
                     mode,
                     lease_ends_ms,
+                    grace_ms: entry.filter(|_| has_grace).map_or(0, |entry| entry.spec.grace_ms),
                     note,
                 }
             })
@@ -103,6 +106,8 @@ impl Reader<'_> {
                 &state.roster.reached_by(scope, record.named()) & state.roster.observers();
             observers_since = (&covered - &verdict.observers).len();
         }
+        let (locked, lifting) = (in_force && state.is_locked(&record), state.liftings.get(&epoch));
+        let requests = lifting.iter().flat_map(|it| &it.requests);
         let reported = verdict.reported_state();
         let awaited = &verdict.waiting | &verdict.draining;
         let last_lease = self.clocks.leases_end(epoch, &awaited, &state.roster).next_back();
@@ -119,8 +124,14 @@ impl Reader<'_> {
             kind,
             scope: scope.clone(),
             worker: record.named().map(|named| named.name.clone()),
+            within: record.named().map(|named| named.within.clone()).unwrap_or_default(),
             troubles: verdict.troubles.iter().filter(|_| sees_all).cloned().collect(),
             now: matches!(record.event, Event::Stop { skip_grace: true, .. }),
+            locked,
+            asked: requests.filter_map(|it| Some(state.ledger.get(*it)?.author.clone())).collect(),
+            lifts_at: lifting
+                .filter(|_| !locked)
+                .map(|it| self.now.wall.after(it.deadline.earliest.since(self.clock))),
             lifted: matches!(kind, VerdictKind::Stop | VerdictKind::Pause) && !in_force,
             ledger: state.ledger_id(),
             matched: verdict.matched,
