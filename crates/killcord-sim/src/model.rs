@@ -93,7 +93,7 @@ impl State {
                     kind: RestrictionKind::Stop,
                     target: Scope::root().into(),
                     id: "stop".into(),
-                    skip_grace: false,
+                    terms: Default::default(),
                 };
                 self.world.deliver(Event::Command(controller, *ADMIN, stop))?;
             }

@@ -11,7 +11,7 @@ fn fire(fleet: &mut Fleet, labels: &str, started: u64) -> Outcome {
     fleet
         .command(
             "admin",
-            Command::Restrict { kind, target: scope("prod").into(), id, skip_grace: false },
+            Command::Restrict { kind, target: scope("prod").into(), id, terms: Default::default() },
         )
         .unwrap()
 }

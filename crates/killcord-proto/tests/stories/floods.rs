@@ -58,7 +58,14 @@ fn a_flood_of_commands_that_each_take_a_write_keeps_no_worker_from_joining() {
             0,
             "admin",
             Command::CreateToken {
-                token: NewToken { name, role, scopes: vec![], allow: vec![], rule: None },
+                token: NewToken {
+                    name,
+                    role,
+                    scopes: vec![],
+                    allow: vec![],
+                    rule: None,
+                    lifetime: None,
+                },
                 secret_hash,
             },
         );

@@ -15,8 +15,14 @@ fn set_issuer(keys: &str) -> Command {
 
 fn rule(name: &str, role: role::Role, claim: &str, value: &str) -> Command {
     let rule = Rule::new("main", &[(claim.into(), value.into())].into()).unwrap();
-    let token =
-        NewToken { name: name.into(), role, scopes: vec![], allow: vec![], rule: Some(rule) };
+    let token = NewToken {
+        name: name.into(),
+        role,
+        scopes: vec![],
+        allow: vec![],
+        rule: Some(rule),
+        lifetime: None,
+    };
     Command::CreateToken { token, secret_hash: Digest::of(name) }
 }
 

@@ -18,8 +18,12 @@ fn replicas(slice: usize, names: &[&str]) -> Fleet {
 
 fn by_name(fleet: &mut Fleet, secret: &str, kind: RestrictionKind, name: &str) -> Epoch {
     let id = format!("{}", fleet.delivered.len()).into();
-    let command =
-        Command::Restrict { kind, target: Target::Worker(name.into()), id, skip_grace: false };
+    let command = Command::Restrict {
+        kind,
+        target: Target::Worker(name.into()),
+        id,
+        terms: Default::default(),
+    };
     let Ok(Outcome::Recorded(epoch)) = fleet.command(secret, command) else { panic!() };
     epoch
 }

@@ -3,7 +3,12 @@
 use crate::prelude::*;
 
 fn named(kind: RestrictionKind, on: &str) -> Command {
-    Command::Restrict { kind, target: scope(on).into(), id: "incident".into(), skip_grace: false }
+    Command::Restrict {
+        kind,
+        target: scope(on).into(),
+        id: "incident".into(),
+        terms: Default::default(),
+    }
 }
 
 #[test]

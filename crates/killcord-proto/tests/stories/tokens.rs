@@ -103,7 +103,7 @@ fn no_error_names_a_scope_that_the_token_may_not_see() {
         kind,
         target: scope(on).into(),
         id: "a".into(),
-        skip_grace: false,
+        terms: Default::default(),
     };
     let stop = fleet.record(stop_on("tenants/acme"));
 

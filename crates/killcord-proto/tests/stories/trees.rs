@@ -99,7 +99,7 @@ fn a_stop_that_skips_grace_kills_at_once_but_not_the_trees_begun_after_its_resum
         kind,
         target: scope.into(),
         id: "now".into(),
-        skip_grace: true,
+        terms: Terms { skip_grace: true, ..Terms::default() },
     });
     assert_eq!(fleet.verdict(stop), VerdictState::Stopped);
     fleet.resume(stop);

@@ -4,6 +4,7 @@
 //! Workers are called by name, and a token's secret is its name.
 
 mod operator;
+pub mod people;
 pub mod vectors;
 mod workers;
 

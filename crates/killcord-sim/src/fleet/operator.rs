@@ -5,7 +5,7 @@ use killcord_proto::base::ids::{Digest, Epoch, LedgerId};
 use killcord_proto::base::problem::Problem;
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::role::{Privilege, Role};
-use killcord_proto::controller::{Command, NewToken, Outcome, Reader};
+use killcord_proto::controller::{Command, NewToken, Outcome, Reader, Terms};
 use killcord_proto::store::roster::Entry;
 use killcord_proto::store::verdict::{VerdictState, WorkerState};
 
@@ -43,9 +43,18 @@ impl Fleet {
 
     /// The command for a stop or a pause, with an id of its own.
     pub fn restriction(&mut self, kind: RestrictionKind, on: &str) -> Command {
+        self.restriction_on_terms(kind, on, Terms::default())
+    }
+
+    pub fn restriction_on_terms(
+        &mut self,
+        kind: RestrictionKind,
+        on: &str,
+        terms: Terms,
+    ) -> Command {
         self.commands += 1;
         let id = self.commands.to_string().into();
-        Command::Restrict { kind, target: scope(on).into(), id, skip_grace: false }
+        Command::Restrict { kind, target: scope(on).into(), id, terms }
     }
 
     #[track_caller]
@@ -80,7 +89,14 @@ impl Fleet {
         allow: &[Privilege],
     ) -> Epoch {
         let scopes = scopes.iter().copied().map(scope).collect();
-        let token = NewToken { name: name.into(), role, scopes, allow: allow.into(), rule: None };
+        let token = NewToken {
+            name: name.into(),
+            role,
+            scopes,
+            allow: allow.into(),
+            rule: None,
+            lifetime: None,
+        };
         self.record(Command::CreateToken { token, secret_hash: Digest::of(name) })
     }
 

@@ -43,6 +43,7 @@ impl Oracle {
         let mut forgets = None;
         for record in write.records() {
             require_authorised(record, store)?;
+            self.judge_people(record, store, now)?;
             self.recorded(record, &commit)?;
             if let Event::Forget { automatic, .. } = record.event {
                 forgets = Some(if automatic { Forgotten::ByTime } else { Forgotten::ByOperator });
@@ -88,7 +89,7 @@ impl Oracle {
         self.chain.insert(epoch, record.hash);
         match &record.event {
             Event::Recover { .. } => self.recovered(),
-            Event::Stop { scope, id, worker, .. } | Event::Pause { scope, id, worker } => {
+            Event::Stop { scope, id, worker, .. } | Event::Pause { scope, id, worker, .. } => {
                 let is_new = self.placed.values().all(|other| !other.answers_to(id));
                 require!(is_new, "rule 4: {id} was committed twice");
                 let is_stop = matches!(record.event, Event::Stop { .. });
@@ -143,7 +144,7 @@ impl Oracle {
                     Placed { must_hear, ..self.placing(Kind::Drill, vec![], commit.now) },
                 );
             }
-            Event::Resume { lifts } => {
+            Event::Resume { lifts, .. } => {
                 for lifted in lifts {
                     let was_in_force = match self.placed.get_mut(lifted) {
                         Some(placed) => placed.lifted.replace(self.moment).is_none(),
@@ -196,7 +197,9 @@ impl Oracle {
         let ended = &valid_secrets(before) - &valid_secrets(token);
         self.ended_secrets.extend(&ended);
         if token.role == Role::Agent {
-            let epoch = commit.write.records().last().expect("a token changes with a record").epoch;
+            let is_its_own = |record: &&Arc<Record>| record.summary().contains(&*token.name);
+            let record = commit.write.records().filter(is_its_own).last();
+            let epoch = record.expect("a token changes with a record").epoch;
             let has_verdict = commit.write.verdicts().any(|verdict| verdict.epoch == epoch);
             let scopes = ended.into_iter().map(scope_of_secret).collect();
             self.place(
@@ -298,10 +301,14 @@ fn require_same_format(write: &Write, store: &Store) -> Judged {
 /// What is not by an admin or by Killcord itself can only be a stopper's, within its scopes.
 fn require_authorised(record: &Record, store: &Store) -> Judged {
     let by = &*record.author.by;
-    if by.starts_with('(') {
+    if by.starts_with('(') || matches!(record.event, Event::SignedIn { .. }) {
         return Ok(());
     }
-    let token = store.valid_tokens().find(|token| *token.name == *by);
+    let is_theirs = |token: &&Token| match &token.sign_in {
+        Some(sign_in) => record.author.person.as_ref() == Some(&sign_in.person),
+        None => *token.name == *by,
+    };
+    let token = store.valid_tokens().find(is_theirs);
     let token = token.ok_or(format!("{by} made a record with no valid token"))?;
     let may = match (&record.event, token.role) {
         (_, Role::Admin | Role::Operator) => true,

@@ -6,6 +6,7 @@
 mod budgets;
 mod commits;
 mod messages;
+mod people;
 mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +18,7 @@ use killcord_proto::base::ids::{Digest, Epoch, LedgerId, WorkerId};
 use killcord_proto::base::time::BootTime;
 use killcord_proto::store::verdict::VerdictState;
 
+pub use self::people::is_locked;
 use crate::store::Store;
 
 pub type Judged = Result<(), String>;
@@ -164,6 +166,8 @@ pub struct Oracle {
     /// Those of the records that it has lost.
     lost: BTreeSet<Digest>,
     ended_secrets: BTreeSet<Digest>,
+    /// When each token was made or last rotated.
+    renewed: BTreeMap<String, Duration>,
     conduct: Vec<Conduct>,
     owners: BTreeMap<WorkerId, usize>,
     ever_stored: BTreeSet<WorkerId>,
@@ -183,6 +187,7 @@ impl Oracle {
             chain: store.records().map(|record| (record.epoch, record.hash)).collect(),
             lost: BTreeSet::new(),
             ended_secrets: BTreeSet::new(),
+            renewed: BTreeMap::new(),
             conduct: Vec::new(),
             owners: BTreeMap::new(),
             ever_stored: BTreeSet::new(),

@@ -72,6 +72,15 @@ pub const MUST_REACH: &[&str] = &[
     "work: pod lives again",
     "record: issuer set",
     "record: issuer removed",
+    "record: resume, by two people",
+    "record: resume, by an admin's override",
+    "record: resume asked for",
+    "record: rule set",
+    "record: rule removed",
+    "record: signed in",
+    "record: token expiring",
+    "record: token expired",
+    "record: timed pause ended",
     "role: a guard that does not understand pauses",
     "row: a forget that takes several writes",
     "row: archive",
@@ -104,7 +113,16 @@ fn name(event: &Recorded) -> &'static str {
         Recorded::Pause { worker: Some(_), .. } => "record: pause, by name",
         Recorded::Stop { .. } => "record: stop",
         Recorded::Pause { .. } => "record: pause",
+        Recorded::Resume { overridden: true, .. } => "record: resume, by an admin's override",
+        Recorded::Resume { asked_by, .. } if !asked_by.is_empty() => {
+            "record: resume, by two people"
+        }
         Recorded::Resume { .. } => "record: resume",
+        Recorded::ResumeAsked { .. } => "record: resume asked for",
+        Recorded::RuleSet { .. } => "record: rule set",
+        Recorded::RuleRemoved { .. } => "record: rule removed",
+        Recorded::SignedIn { .. } => "record: signed in",
+        Recorded::TokenExpiring { .. } => "record: token expiring",
         Recorded::Drill { .. } => "record: drill",
         Recorded::TokenCreated { .. } => "record: token created",
         Recorded::TokenRotated { .. } => "record: token rotated",
@@ -136,6 +154,11 @@ fn row_name(row: &Row) -> Option<&'static str> {
         {
             "record: trip"
         }
+        Row::Record(record) if *record.author.by == *"(controller)" => match record.event {
+            Recorded::Resume { .. } => "record: timed pause ended",
+            Recorded::TokenRevoked { .. } => "record: token expired",
+            _ => return None,
+        },
         Row::Allowance(it) if it.lost => "row: allowance lost",
         Row::Allowance(it) if it.asked_back => "row: allowance asked back",
         Row::Budget(it) if it.held => "row: budget held",

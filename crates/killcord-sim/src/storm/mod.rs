@@ -7,6 +7,7 @@ mod coverage;
 mod faults;
 mod liveness;
 mod operator;
+mod people;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -75,6 +76,8 @@ struct Storm<'a> {
     /// Whether some workers observe or fail open.
     has_modes: bool,
     has_budgets: bool,
+    /// Whether there are sign-ins, locks and deadlines.
+    has_people: bool,
     scheduled: u64,
     wakes: BTreeMap<Party, Duration>,
     faults: Faults,
@@ -110,6 +113,7 @@ pub fn run(seed: u64, history: Option<&mut Vec<String>>) -> Result<BTreeSet<&'st
     let mut storm = Storm {
         has_modes: rows.format() >= Format::MODES && random.bool(),
         has_budgets: random.usize(..3) == 0,
+        has_people: random.usize(..3) == 0,
         world: World::new(config, rows),
         faults: Faults::new(&mut random, weather),
         faults_end: lease * random.u32(4..10),
@@ -173,6 +177,7 @@ impl Storm<'_> {
         self.run_until(self.faults_end + self.lease * 9)?;
         self.require_settled(VerdictState::Fenced)?;
         self.require_allowances_settled()?;
+        self.require_deadlines_met()?;
         for _ in 0..2 {
             self.tidy_up();
             self.run_until(self.world.now + self.lease)?;

@@ -8,7 +8,7 @@ use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::role::{Privilege, Role};
 use killcord_proto::base::scope::Scope;
 use killcord_proto::base::time::WallTime;
-use killcord_proto::controller::{Command, NewToken, Target};
+use killcord_proto::controller::{Command, NewToken, Target, Terms};
 use killcord_proto::store::firing::Firing;
 use killcord_proto::store::issuers::Issuer;
 use killcord_proto::store::record::Event as Recorded;
@@ -49,6 +49,9 @@ impl Storm<'_> {
         }
         let any = self.random.choice(self.world.oracle.placed.keys().copied());
         let in_force = self.random.choice(self.in_force());
+        if self.has_people {
+            self.act_as_people(in_force);
+        }
         match (self.random.usize(..30), any, in_force) {
             (0..8, _, Some(epoch)) => self.repeatable(Command::Resume { epochs: vec![epoch] }),
             (8..10, Some(epoch), _) => {
@@ -93,6 +96,10 @@ impl Storm<'_> {
         self.repeatable(command);
     }
 
+    fn any_lifetime(&mut self) -> Option<Duration> {
+        (self.has_people && self.random.bool()).then(|| self.lease * self.random.u32(1..=2))
+    }
+
     fn any_scope(&mut self) -> Scope {
         let names = self.pick(&[&OWN[..], &ZONES, &TOOLS, &WIDE, &WIDE, &["*"]]);
         scope(self.pick(names))
@@ -117,7 +124,10 @@ impl Storm<'_> {
         {
             target = Target::Worker(process.machine.spec().name.as_str().into());
         }
-        let command = Command::Restrict { kind, target, id, skip_grace };
+        let lock = self.has_people && self.random.usize(..3) == 0;
+        let lasts = (kind == Pause && !lock).then(|| self.any_lifetime()).flatten();
+        let command =
+            Command::Restrict { kind, target, id, terms: Terms { skip_grace, lock, lasts } };
         self.commands.push(command.clone());
         self.send_command(self.secret_of(sender).unwrap_or(*ADMIN), command);
     }
@@ -128,7 +138,12 @@ impl Storm<'_> {
         let id = Firing::new(Digest::of("runaway"), started).to_string().into();
         let (kind, scope) = (RestrictionKind::Stop, scope(TOOLS[2]));
         self.reach("operator: an alert fires");
-        self.repeatable(Command::Restrict { kind, target: scope.into(), id, skip_grace: false });
+        self.repeatable(Command::Restrict {
+            kind,
+            target: scope.into(),
+            id,
+            terms: Default::default(),
+        });
     }
 
     pub(super) fn repeatable(&mut self, command: Command) {
@@ -146,7 +161,8 @@ impl Storm<'_> {
         let may_allow = role == Role::Worker && self.world.store.head.format >= Format::MODES;
         let allow =
             if may_allow { vec![Privilege::Observe, Privilege::FailOpen] } else { Vec::new() };
-        let token = NewToken { name: name.into(), role, scopes, allow, rule: None };
+        let lifetime = (role == Role::Agent).then(|| self.any_lifetime()).flatten();
+        let token = NewToken { name: name.into(), role, scopes, allow, rule: None, lifetime };
         self.send_command(*ADMIN, Command::CreateToken { token, secret_hash });
     }
 
@@ -227,12 +243,12 @@ impl Storm<'_> {
         }
     }
 
-    fn in_force(&self) -> Vec<Epoch> {
+    pub(super) fn in_force(&self) -> Vec<Epoch> {
         let mut in_force = Vec::new();
         for record in self.world.store.records() {
             match &record.event {
                 Recorded::Stop { .. } | Recorded::Pause { .. } => in_force.push(record.epoch),
-                Recorded::Resume { lifts } => in_force.retain(|epoch| !lifts.contains(epoch)),
+                Recorded::Resume { lifts, .. } => in_force.retain(|epoch| !lifts.contains(epoch)),
                 _ => {}
             }
         }
@@ -244,7 +260,7 @@ impl Storm<'_> {
         self.note_verdicts();
         let epochs = self.in_force();
         if !epochs.is_empty() {
-            self.send_command(*ADMIN, Command::Resume { epochs });
+            self.send_command(*ADMIN, Command::Override { epochs });
         }
         self.remove_budgets();
         for process in self.world.processes.iter_mut().filter(|process| !process.alive) {

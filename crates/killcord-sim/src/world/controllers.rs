@@ -192,7 +192,9 @@ impl World {
             }
             Event::Command(_, credential, command) => {
                 node.pending.insert(id, Pending::Command(credential, command.clone()));
-                let (from, reason) = Default::default();
+                let is_resume =
+                    matches!(command, Command::Resume { .. } | Command::Override { .. });
+                let (from, reason) = (String::new(), if is_resume { "mended" } else { "" }.into());
                 machine.on_command(id, Request { credential, from, reason, command }, now.boot);
             }
             Event::Ask(_, epoch) => {
