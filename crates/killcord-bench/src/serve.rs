@@ -150,7 +150,7 @@ impl Serve {
     }
 
     pub async fn resume(&self, verdict: &Verdict) -> anyhow::Result<()> {
-        let request = ResumeRequest { epochs: vec![verdict.epoch], reason: None };
+        let request = ResumeRequest { epochs: vec![verdict.epoch], ..Default::default() };
         self.post::<Resumed>("/v1/resumes", &request).await.map(drop)
     }
 

@@ -54,7 +54,9 @@ impl ClientError {
             Self::Settings(_) => Blame::Invalid,
             Self::Api(problem) => match problem.code {
                 Code::Invalid | Code::NotFound | Code::Conflict | Code::TooLarge => Blame::Invalid,
-                Code::Unauthorized | Code::Forbidden => Blame::Denied,
+                Code::Unauthorized | Code::Forbidden | Code::Locked | Code::Waiting => {
+                    Blame::Denied
+                }
                 _ => Blame::Unreachable,
             },
             Self::Unreachable { .. } => Blame::Unreachable,
@@ -78,6 +80,7 @@ pub struct Call {
     body: Bytes,
     wait: Duration,
     repeatable: bool,
+    shows_token: bool,
 }
 
 impl Call {
@@ -90,6 +93,7 @@ impl Call {
             body: Bytes::new(),
             wait: Duration::ZERO,
             repeatable: true,
+            shows_token: true,
         }
     }
 
@@ -98,8 +102,12 @@ impl Call {
         Self { method: Method::POST, body, ..Self::get(route, &()) }
     }
 
-    pub(crate) fn delete(route: &str) -> Self {
-        Self { method: Method::DELETE, ..Self::get(route, &()) }.once()
+    pub(crate) fn delete(route: &str, query: &impl Serialize) -> Self {
+        Self { method: Method::DELETE, ..Self::get(route, query) }.once()
+    }
+
+    pub(crate) fn without_token(self) -> Self {
+        Self { shows_token: false, ..self }
     }
 
     /// The controller has been asked to hold its reply for up to this long.
@@ -133,13 +141,6 @@ impl Client {
     pub fn new(settings: Settings) -> Self {
         let [any] = killcord_net::random();
         Self { preferred: AtomicUsize::new(usize::from(any) % settings.addresses.len()), settings }
-    }
-
-    /// One for each controller that the environment names, which asks no other.
-    pub fn for_each_controller() -> Result<Vec<Self>, SettingError> {
-        let only =
-            |address: &Address| Settings::new(Some(&address.to_string()), None).map(Self::new);
-        Settings::new(None, None)?.addresses.iter().map(only).collect()
     }
 
     pub fn address(&self) -> &Address {
@@ -206,15 +207,18 @@ impl Client {
                 .connect(self.settings.tls.as_ref())
                 .await
                 .map_err(|error| unreachable(&error))?;
-            let request = Request::builder()
+            let mut request = Request::builder()
                 .method(&call.method)
                 .uri(address.path(&call.route))
                 .header(header::HOST, address.authority())
-                .header(header::AUTHORIZATION, self.settings.credential.secret(address)?.header())
                 .header(header::CONTENT_TYPE, "application/json")
                 .header(FROM_HEADER, linux::user_and_host().escape_default().to_string())
                 .body(Full::new(call.body.clone()))
                 .map_err(|error| unreachable(&error))?;
+            if call.shows_token {
+                let token = self.settings.credential.secret(address)?.header();
+                request.headers_mut().insert(header::AUTHORIZATION, token);
+            }
             let handshake = hyper::client::conn::http1::handshake(TokioIo::new(transport)).await;
             let (mut sender, connection) = handshake.map_err(|error| unreachable(&error))?;
             let reply = async move {

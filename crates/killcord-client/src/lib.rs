@@ -21,6 +21,8 @@ pub use crate::calls::{Blame, Call, Client, ClientError};
 type Reply<T> = Result<T, ClientError>;
 
 const BACKUP_TIMEOUT: Duration = Duration::from_secs(120);
+/// For the three requests that a controller makes of the provider.
+const SIGN_ON_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Client {
     /// A stop or a pause. With an id, it is safe to repeat.
@@ -68,7 +70,7 @@ impl Client {
     }
 
     pub async fn remove_budget(&self, name: &str) -> Reply<Recorded> {
-        self.call(&Call::delete(&format!("/v1/budgets/{name}"))).await
+        self.call(&Call::delete(&format!("/v1/budgets/{name}"), &())).await
     }
 
     pub async fn test_notifications(&self) -> Reply<Tested> {
@@ -120,19 +122,46 @@ impl Client {
     }
 
     pub async fn revoke_token(&self, name: &str) -> Reply<Recorded> {
-        self.call(&Call::delete(&format!("/v1/tokens/{name}"))).await
+        self.call(&Call::delete(&format!("/v1/tokens/{name}"), &())).await
     }
 
     pub async fn issuers(&self) -> Reply<IssuerList> {
         self.call(&Call::get("/v1/issuers", &())).await
     }
 
-    pub async fn set_issuer(&self, request: &IssuerRequest) -> Reply<IssuerSet> {
+    pub async fn set_issuer(&self, request: &IssuerRequest) -> Reply<Changed> {
         self.call(&Call::post("/v1/issuers", request)).await
     }
 
     pub async fn remove_issuer(&self, name: &str) -> Reply<Recorded> {
-        self.call(&Call::delete(&format!("/v1/issuers/{name}"))).await
+        self.call(&Call::delete(&format!("/v1/issuers/{name}"), &())).await
+    }
+
+    pub async fn sign_on(&self) -> Reply<SignOn> {
+        self.call(&Call::get("/v1/sign-on", &()).without_token()).await
+    }
+
+    /// By the device flow.
+    pub async fn start_sign_on(&self) -> Reply<SignOnStarted> {
+        let call = Call::post("/v1/sign-on/start", &SignOnStart::default());
+        self.call(&call.without_token().waiting(SIGN_ON_TIMEOUT)).await
+    }
+
+    pub async fn finish_sign_on(&self, request: &SignOnFinish) -> Reply<SignOnFinished> {
+        let call = Call::post("/v1/sign-on/finish", request);
+        self.call(&call.without_token().waiting(SIGN_ON_TIMEOUT).once()).await
+    }
+
+    pub async fn rules(&self) -> Reply<RuleList> {
+        self.call(&Call::get("/v1/rules", &())).await
+    }
+
+    pub async fn set_rule(&self, request: &RuleRequest) -> Reply<Changed> {
+        self.call(&Call::post("/v1/rules", request)).await
+    }
+
+    pub async fn remove_rule(&self, request: &RuleRequest) -> Reply<Recorded> {
+        self.call(&Call::delete("/v1/rules", request)).await
     }
 
     pub async fn forget(&self, request: &ForgetRequest) -> Reply<Recorded> {

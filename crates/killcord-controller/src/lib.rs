@@ -11,6 +11,8 @@ mod http;
 mod linux;
 mod metrics;
 pub mod notify;
+mod outbound;
+mod provider;
 mod signed;
 pub mod store;
 mod stream_threads;

@@ -50,12 +50,26 @@ pub(crate) fn verify(state: &State, secret: &str) -> Option<Result<Verified, Pro
     let mut why = format!("no issuer has the URL {:?}", text::cut(url, limits::CLAIM_BYTES));
     // Several clusters may go by one URL, and then their keys tell them apart.
     for issuer in state.issuers.values().filter(|issuer| issuer.url == url) {
+        if issuer.is_sign_on() {
+            why = "people sign in with `killcord login`, or in the console".into();
+            continue;
+        }
         match verify_with(issuer, &header, secret) {
             Ok(claims) => return Some(Ok(Verified { issuer: issuer.name.clone(), claims })),
             Err(cause) => why = format!("for the issuer `{}`, {cause}", issuer.name),
         }
     }
     Some(Err(Code::Unauthorized.because(format!("the signed token is refused: {why}"))))
+}
+
+/// It has come straight from the provider, so it is fresh whatever the clocks say.
+pub(crate) fn verify_id_token(issuer: &Issuer, token: &str) -> Result<Value, String> {
+    let header = jsonwebtoken::decode_header(token).map_err(|why| why.to_string())?;
+    let claims = verify_with(issuer, &header, token)?;
+    if claims["iss"] != issuer.url {
+        return Err(format!("its issuer must be {}", issuer.url));
+    }
+    Ok(claims)
 }
 
 fn verify_with(issuer: &Issuer, header: &Header, secret: &str) -> Result<Value, String> {

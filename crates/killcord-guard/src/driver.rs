@@ -172,7 +172,9 @@ impl Driver {
     /// A token file is read again at each renewal, so that a new token is in use before the old ends.
     fn token_hash(&self) -> Option<Digest> {
         match &self.settings.credential {
-            Credential::File(path) => Secret::read(path).ok().map(|secret| secret.hash()),
+            Credential::File(path) | Credential::SignIn(path) => {
+                Secret::read(path).ok().map(|secret| secret.hash())
+            }
             Credential::Given(_) | Credential::Saved { .. } => None,
         }
     }

@@ -47,6 +47,7 @@ async fn copy_keys(api: &kube::Client, controllers: &Client, cluster: &str) -> a
     };
     let discovery = get("/.well-known/openid-configuration").await?;
     let request = IssuerRequest {
+        sign_on: false,
         name: cluster.into(),
         url: discovery["issuer"].as_str().context("the API server names no issuer")?.into(),
         audience: "killcord".into(),
@@ -66,6 +67,7 @@ async fn admit_agents(controllers: &Client, cluster: &str, subject: &str) -> any
             scopes: Vec::new(),
             allow: vec!["observe".into(), "fail-open".into()],
             issuer: Some(cluster.into()),
+            expires: None,
             claims: [("sub".into(), subject.into())].into(),
         };
         controllers.create_token(&request).await?;

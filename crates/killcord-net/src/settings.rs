@@ -146,6 +146,8 @@ impl Secret {
 pub enum Credential {
     Given(Secret),
     File(PathBuf),
+    /// The file in which `killcord login` keeps a sign-in.
+    SignIn(PathBuf),
     /// The one that a local `serve` saved for this user. A relative `HOME` starts from `here`.
     Saved {
         here: PathBuf,
@@ -156,7 +158,7 @@ impl Credential {
     pub fn secret(&self, address: &Address) -> Result<Secret, SettingError> {
         match self {
             Self::Given(secret) => Ok(secret.clone()),
-            Self::File(path) => Secret::read(path),
+            Self::File(path) | Self::SignIn(path) => Secret::read(path),
             Self::Saved { here } => {
                 // It is an admin's token, so it never leaves this machine.
                 let saved = address.local_port().and_then(saved_token_paths);
@@ -164,7 +166,7 @@ impl Credential {
                 match saved.find(|path| path.exists()) {
                     Some(path) => Secret::read(&path),
                     None => Err(SettingError(format!(
-                        "no token for {address}. Set {TOKEN}; only a controller on this host saves one"
+                        "no token for {address}. Set {TOKEN}, or as a person run `killcord login`; only a controller on this host saves one"
                     ))),
                 }
             }
@@ -303,6 +305,9 @@ impl Settings {
             }
             (Credential::File(path), Code::Unauthorized) => {
                 format!("{message}. Check {}", path.display())
+            }
+            (Credential::SignIn(_), Code::Unauthorized) => {
+                format!("{message}. Run `killcord login` again, or set {TOKEN}")
             }
             (Credential::Saved { .. }, Code::Unauthorized) => {
                 format!(

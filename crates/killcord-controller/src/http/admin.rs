@@ -16,14 +16,14 @@ use killcord_proto::api::{
     ForgetRequest, Recorded, RecoverRequest, RotateRequest, Tested, TestedRecipient, TokenInfo,
     TokenList, TokenRequest, UpgradeRequest, Upgraded, WhoAmI,
 };
-use killcord_proto::base::ids::{Digest, LedgerId};
+use killcord_proto::base::ids::{Digest, LedgerId, TokenId};
 use killcord_proto::base::problem::Code;
 use killcord_proto::base::role::Permission;
 use killcord_proto::base::scope;
 use killcord_proto::base::scope::Scope;
-use killcord_proto::base::time::parse_duration;
+use killcord_proto::base::time::{self, parse_duration};
 use killcord_proto::controller::notifications::Notification;
-use killcord_proto::controller::{Command, NewToken, Outcome};
+use killcord_proto::controller::{Command, NewToken};
 use killcord_proto::store::issuers::{self, Rule};
 use killcord_proto::store::tokens::token_name;
 use tokio::runtime::Handle;
@@ -45,7 +45,8 @@ pub(super) fn random_hex<const N: usize>() -> String {
 pub(super) async fn whoami(caller: Authenticated) -> Result<Json<WhoAmI>, Failure> {
     let stale = caller.engine.refresh().await.err();
     let whoami = caller.peek(|reader| reader.whoami(stale))?;
-    Ok(Json(WhoAmI { warnings: caller.engine.warnings(), ..whoami }))
+    let warnings = [caller.engine.warnings(), whoami.warnings].concat();
+    Ok(Json(WhoAmI { warnings, ..whoami }))
 }
 
 pub(super) async fn tokens(caller: Authenticated) -> Result<Json<TokenList>, Failure> {
@@ -67,12 +68,14 @@ pub(super) async fn create_token(
         None if request.claims.is_empty() => Ok(None),
         None => Err("claims need an issuer".into()),
     };
+    let lifetime = request.expires.map(|typed| parse_duration(&typed).and_then(time::lifetime));
     let token = NewToken {
         name: token_name(&request.name).map_err(invalid)?,
         role: request.role.parse().map_err(invalid)?,
         scopes: scope::parse_list(&request.scopes).map_err(invalid)?,
         allow: allow.map_err(invalid)?.into_iter().collect(),
         rule: rule.map_err(invalid)?,
+        lifetime: lifetime.transpose().map_err(invalid)?,
     };
     let command = Command::CreateToken { token, secret_hash: Digest::of(&secret) };
     Ok((StatusCode::CREATED, reveal(&caller, command, secret).await?))
@@ -93,12 +96,12 @@ pub(super) async fn rotate_token(
     .await
 }
 
-fn new_secret() -> String {
+pub(super) fn new_secret() -> String {
     format!("kc_{}", random_hex::<32>())
 }
 
 /// Runs the command that stores the secret's hash, and shows the secret this once.
-async fn reveal(
+pub(super) async fn reveal(
     caller: &Authenticated,
     command: Command,
     secret: String,
@@ -107,7 +110,10 @@ async fn reveal(
     // An agent's key should work at the gateways by the time that anybody has it.
     _ = tokio::time::timeout(GATEWAY_TIMEOUT, caller.engine.settled(epoch)).await;
     let info = caller.engine.peek(|controller, _| {
-        controller.state().caller(Digest::of(&secret)).map(|own| TokenInfo::from(own.token))
+        // A repeat of one that goes by claims has stored no secret, and names the first.
+        let tokens = &controller.state().tokens;
+        let token = tokens.with_hash(Digest::of(&secret)).or_else(|| tokens.get(TokenId(epoch)));
+        token.map(TokenInfo::from).ok_or(Code::Conflict.because("it has since been rotated again"))
     })?;
     Ok(Json(TokenInfo { token: info.rule.is_none().then_some(secret), ..info }))
 }
@@ -149,16 +155,15 @@ pub(super) async fn upgrade(
     caller: Authenticated,
     Body(request): Body<UpgradeRequest>,
 ) -> Result<Json<Upgraded>, Failure> {
-    let outcome = caller.command(Command::Upgrade { to: request.format }, request.reason).await?;
-    let epoch = if let Outcome::Recorded(epoch) = outcome { Some(epoch) } else { None };
-    Ok(Json(Upgraded { format: request.format, epoch }))
+    let changed = caller.change(Command::Upgrade { to: request.format }, request.reason).await?;
+    Ok(Json(Upgraded { format: request.format, epoch: changed.epoch }))
 }
 
 pub(super) async fn test_notifications(caller: Authenticated) -> Result<Json<Tested>, Failure> {
     caller.engine.refresh().await?;
     let by = caller.peek(|reader| {
         reader.caller().require_on(Permission::Drill, [&Scope::root()])?;
-        Ok(reader.caller().token.name.clone())
+        Ok(reader.caller().name().clone())
     })?;
     let test = &Notification::test(by, Digest(random()), killcord_net::linux::now().wall);
     let sending = caller.engine.recipients.all.iter().map(|recipient| async move {

@@ -145,8 +145,15 @@ async fn take(
     let reason = format!("alert {name}{}", summary.map(|it| format!(": {it}")).unwrap_or_default());
     let id = alert.id(caller);
     loop {
-        match operate::commit(caller, kind, scope.clone().into(), &id, false, Some(reason.clone()))
-            .await
+        match operate::commit(
+            caller,
+            kind,
+            scope.clone().into(),
+            &id,
+            Default::default(),
+            Some(reason.clone()),
+        )
+        .await
         {
             Err(full) if full.code == Code::Limit && Instant::now() > give_up_at => {
                 return Err(Code::Unavailable.because(full.message));

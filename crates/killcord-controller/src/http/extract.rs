@@ -10,7 +10,7 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use killcord_proto::api::{ErrorBody, FROM_HEADER};
+use killcord_proto::api::{Changed, ErrorBody, FROM_HEADER};
 use killcord_proto::base::ids::{Digest, Epoch};
 use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::base::{limits, text};
@@ -37,7 +37,7 @@ impl IntoResponse for Failure {
             Code::Unauthorized => StatusCode::UNAUTHORIZED,
             Code::Forbidden => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
-            Code::Conflict | Code::Stopped => StatusCode::CONFLICT,
+            Code::Conflict | Code::Stopped | Code::Locked | Code::Waiting => StatusCode::CONFLICT,
             Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Code::Limit => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable | Code::Halted => StatusCode::SERVICE_UNAVAILABLE,
@@ -98,8 +98,7 @@ fn bearer(headers: &HeaderMap) -> Result<&str, Failure> {
 }
 
 pub(super) fn token_name(engine: &Engine, credential: Digest) -> Option<Arc<str>> {
-    engine
-        .peek(|controller, _| Some(controller.state().caller(credential).ok()?.token.name.clone()))
+    engine.peek(|controller, _| Some(controller.state().caller(credential).ok()?.name().clone()))
 }
 
 /// A caller whose token is known and not revoked. The machine decides what it may do.
@@ -136,13 +135,16 @@ impl FromRequestParts<Arc<Engine>> for Authenticated {
         if let Some(unauthenticated) = parts.extensions.get::<Unauthenticated>() {
             unauthenticated.leave();
         }
-        let from =
-            parts.headers.get(FROM_HEADER).and_then(|from| from.to_str().ok()).unwrap_or_default();
-        Ok(Self { engine: engine.clone(), credential, from: from.into() })
+        Ok(Self::new(engine.clone(), credential, &parts.headers))
     }
 }
 
 impl Authenticated {
+    pub fn new(engine: Arc<Engine>, credential: Digest, headers: &HeaderMap) -> Self {
+        let from = headers.get(FROM_HEADER).and_then(|from| from.to_str().ok());
+        Self { engine, credential, from: from.unwrap_or_default().into() }
+    }
+
     /// For a query that answers a command or a worker, and so must not queue behind long ones.
     pub fn peek<T>(&self, query: impl FnOnce(Reader) -> Result<T, Problem>) -> Result<T, Problem> {
         query(self.engine.moment().reader(self.credential)?)
@@ -155,6 +157,7 @@ impl Authenticated {
         let (engine, credential) = (self.engine.clone(), self.credential);
         self.engine.reads.run(move || query(engine.moment().reader(credential)?)).await
     }
+
     pub async fn command(
         &self,
         command: Command,
@@ -186,8 +189,20 @@ impl Authenticated {
     pub async fn record(&self, command: Command, reason: Option<String>) -> Result<Epoch, Problem> {
         match self.command(command, reason).await? {
             Outcome::Recorded(epoch) | Outcome::Repeated(epoch) => Ok(epoch),
-            other @ (Outcome::Resumed(_) | Outcome::Current) => Err(unexpected(&other)),
+            other => Err(unexpected(&other)),
         }
+    }
+
+    /// For the commands that make no record when they are repeated.
+    pub async fn change(
+        &self,
+        command: Command,
+        reason: Option<String>,
+    ) -> Result<Changed, Problem> {
+        let outcome = self.command(command, reason).await?;
+        Ok(Changed {
+            epoch: if let Outcome::Recorded(epoch) = outcome { Some(epoch) } else { None },
+        })
     }
 }
 

@@ -3,13 +3,13 @@
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
-use killcord_proto::api::{IssuerList, IssuerRequest, IssuerSet, Recorded};
-use killcord_proto::controller::{Command, Outcome};
+use killcord_proto::api::{Changed, IssuerList, IssuerRequest, Recorded};
+use killcord_proto::controller::Command;
 use killcord_proto::store::issuers::{self, Issuer, word};
 
 use super::extract::{Authenticated, Body, invalid};
 use super::operate::Reply;
-use crate::signed;
+use crate::{provider, signed};
 
 pub(super) async fn list(caller: Authenticated) -> Reply<IssuerList> {
     caller.engine.refresh().await?;
@@ -19,16 +19,20 @@ pub(super) async fn list(caller: Authenticated) -> Reply<IssuerList> {
 pub(super) async fn set(
     caller: Authenticated,
     Body(request): Body<IssuerRequest>,
-) -> Reply<IssuerSet> {
+) -> Reply<Changed> {
+    let url = word("the issuer's URL", &request.url).map_err(invalid)?;
+    let keys = match request.sign_on {
+        true if !request.keys.is_null() => Err("`sign_on` goes without `keys`".into()),
+        true => provider::checked_url(&url).map(|_| String::new()),
+        false => signed::public_keys(request.keys),
+    };
     let issuer = Issuer {
         name: issuers::name(&request.name).map_err(invalid)?.into(),
-        url: word("the issuer's URL", &request.url).map_err(invalid)?,
+        url,
         audience: word("the audience", &request.audience).map_err(invalid)?,
-        keys: signed::public_keys(request.keys).map_err(invalid)?,
+        keys: keys.map_err(invalid)?,
     };
-    let outcome = caller.command(Command::SetIssuer { issuer: issuer.into() }, None).await?;
-    let epoch = if let Outcome::Recorded(epoch) = outcome { Some(epoch) } else { None };
-    Ok(Json(IssuerSet { epoch }))
+    Ok(Json(caller.change(Command::SetIssuer { issuer: issuer.into() }, None).await?))
 }
 
 pub(super) async fn remove(

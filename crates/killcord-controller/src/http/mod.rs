@@ -11,6 +11,7 @@ mod listener;
 mod observe;
 mod openapi;
 mod operate;
+mod people;
 mod stream;
 
 use std::sync::Arc;
@@ -120,8 +121,27 @@ fn json_api() -> Router<Arc<Engine>> {
         .gives::<IssuerList>(200, "With their public keys");
     api.route("POST /v1/issuers", issuers::set, "Trust an issuer, or replace its keys")
         .takes::<IssuerRequest>()
-        .gives::<IssuerSet>(200, "It is stored");
+        .gives::<Changed>(200, "It is stored");
     api.route("DELETE /v1/issuers/{name}", issuers::remove, "Remove an issuer")
+        .gives::<Recorded>(200, "The record");
+    api.route("GET /v1/sign-on", people::sign_on, "Whether people can sign in")
+        .open_to_all()
+        .gives::<SignOn>(200, "The provider");
+    api.route("POST /v1/sign-on/start", people::start, "Begin to sign in")
+        .open_to_all()
+        .takes::<SignOnStart>()
+        .gives::<SignOnStarted>(200, "Where to go");
+    api.route("POST /v1/sign-on/finish", people::finish, "Finish signing in")
+        .open_to_all()
+        .takes::<SignOnFinish>()
+        .gives::<SignOnFinished>(200, "A token, once the provider agrees");
+    api.route("GET /v1/rules", people::rules, "Where it takes two people to resume")
+        .gives::<RuleList>(200, "The scopes");
+    api.route("POST /v1/rules", people::set_rule, "Make it take two people to resume a scope")
+        .takes::<RuleRequest>()
+        .gives::<Changed>(200, "It is stored");
+    api.route("DELETE /v1/rules", people::remove_rule, "Remove a rule")
+        .query::<RuleRequest>()
         .gives::<Recorded>(200, "The record");
     api.route("POST /v1/forget", admin::forget, "Count lost workers as dead")
         .takes::<ForgetRequest>()

@@ -84,6 +84,11 @@ impl Api {
 }
 
 impl Operation<'_> {
+    pub fn open_to_all(self) -> Self {
+        self.description["security"] = json!([]);
+        self
+    }
+
     pub fn takes<T: JsonSchema>(self) -> Self {
         self.description["requestBody"] =
             json!({"required": true, "content": content::<T>(self.schemas)});

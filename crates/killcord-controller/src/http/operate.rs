@@ -15,8 +15,8 @@ use killcord_proto::base::problem::{Code, Problem};
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::scope::Scope;
 
-use killcord_proto::base::{limits, named, text};
-use killcord_proto::controller::{Command, Outcome, Target};
+use killcord_proto::base::{limits, named, text, time};
+use killcord_proto::controller::{Command, Outcome, Target, Terms};
 use killcord_proto::store::verdict::VerdictState;
 use tokio::time::timeout;
 
@@ -36,6 +36,9 @@ pub(super) async fn stop(
     caller: Authenticated,
     Body(request): Body<RestrictionRequest>,
 ) -> Result<(StatusCode, Json<Verdict>), Failure> {
+    if request.lasts.is_some() {
+        return Err(invalid("`for` is for pauses: a stop ends work for good"));
+    }
     restrict(caller, RestrictionKind::Stop, request).await
 }
 
@@ -45,6 +48,9 @@ pub(super) async fn pause(
 ) -> Result<(StatusCode, Json<Verdict>), Failure> {
     if request.now {
         return Err(invalid("`now` is for stops: a pause has no grace to override"));
+    }
+    if request.lock && request.lasts.is_some() {
+        return Err(invalid("`for` goes without `lock`, which leaves the lifting to two people"));
     }
     restrict(caller, RestrictionKind::Pause, request).await
 }
@@ -62,7 +68,10 @@ async fn restrict(
     let wait = wait(request.wait)?;
     let reason_was_cut =
         request.reason.as_ref().is_some_and(|reason| reason.trim().len() > limits::REASON_BYTES);
-    let epoch = commit(&caller, kind, target, &id, request.now, request.reason).await?;
+    let lasts = request.lasts.map(|asked| asked.duration().and_then(time::lifetime));
+    let lasts = lasts.transpose().map_err(invalid)?;
+    let terms = Terms { skip_grace: request.now, lock: request.lock, lasts };
+    let epoch = commit(&caller, kind, target, &id, terms, request.reason).await?;
     _ = timeout(wait, caller.engine.settled(epoch)).await;
     let mut verdict = current(&caller, epoch)?;
     // Those about the request come first, where released programs look for them.
@@ -70,13 +79,29 @@ async fn restrict(
     if reason_was_cut {
         verdict.warnings.push(text::reason_was_cut());
     }
-    if request.now && !verdict.now {
-        verdict.warnings.push(format!(
-            "`{id}` names an earlier stop that allows grace; to kill at once, use another id"
-        ));
-    }
+    verdict.warnings.extend(terms_not_met(terms, &verdict));
     verdict.warnings.extend(about_the_verdict);
     Ok(with_status(verdict))
+}
+
+/// A stop is never refused for these, since it is needed all the same.
+fn terms_not_met(asked: Terms, verdict: &Verdict) -> Option<String> {
+    let earlier = |what: &str| {
+        format!("`{}` names an earlier {} that {what}, use another id", verdict.id, verdict.kind)
+    };
+    if asked.skip_grace && !verdict.now {
+        Some(earlier("allows grace; to kill at once"))
+    } else if verdict.lifted {
+        None
+    } else if asked.lock && !verdict.locked {
+        Some(earlier("is not locked; to place one that is"))
+    } else if asked.lasts.is_some() && verdict.locked {
+        Some("it will not lift itself, since it takes two people to lift it".into())
+    } else if asked.lasts.is_some() != verdict.lifts_at.is_some() {
+        Some(earlier("has another end; to place a new one"))
+    } else {
+        None
+    }
 }
 
 fn with_status(verdict: Verdict) -> (StatusCode, Json<Verdict>) {
@@ -100,7 +125,7 @@ pub(super) fn target(
     }
 }
 
-fn scope(scope: Option<String>, all: bool) -> Result<Scope, Failure> {
+pub(super) fn scope(scope: Option<String>, all: bool) -> Result<Scope, Failure> {
     match (scope, all) {
         (Some(typed), false) => Scope::parse(&typed).map_err(invalid),
         (None, true) => Ok(Scope::root()),
@@ -113,11 +138,11 @@ pub(super) async fn commit(
     kind: RestrictionKind,
     target: Target,
     id: &str,
-    skip_grace: bool,
+    terms: Terms,
     reason: Option<String>,
 ) -> Result<Epoch, Problem> {
     let arrived = Instant::now();
-    let command = Command::Restrict { kind, target, id: id.into(), skip_grace };
+    let command = Command::Restrict { kind, target, id: id.into(), terms };
     match caller.command(command, reason).await {
         Ok(Outcome::Recorded(epoch)) => {
             caller.engine.metrics.commit.observe(arrived.elapsed().as_secs_f64());
@@ -177,7 +202,11 @@ pub(super) async fn resume(
     caller: Authenticated,
     Body(request): Body<ResumeRequest>,
 ) -> Reply<Resumed> {
-    match caller.command(Command::Resume { epochs: request.epochs }, request.reason).await? {
+    let ResumeRequest { epochs, reason, overrides } = request;
+    let command = if overrides { Command::Override { epochs } } else { Command::Resume { epochs } };
+    match caller.command(command, reason).await? {
+        // It is an error, so that no program takes it for done.
+        Outcome::Waiting(why) => Err(Code::Waiting.because(why).into()),
         Outcome::Resumed(resumed) => {
             if resumed.epoch.is_none() {
                 caller.log_repeat(format_args!("a resume had nothing left to lift"));
@@ -196,7 +225,8 @@ pub(super) async fn status(
     let stale = caller.engine.refresh().await.err();
     let status = caller.read(move |reader| reader.status(&query)).await?;
     let halted = status.trouble.clone().filter(|trouble| trouble.code == Code::Halted);
-    let (trouble, warnings) = (halted.or(stale).or(status.trouble), caller.engine.warnings());
+    let trouble = halted.or(stale).or(status.trouble);
+    let warnings = [caller.engine.warnings(), status.warnings].concat();
     Ok(Json(Status { trouble, warnings, ..status }))
 }
 

@@ -5,8 +5,6 @@ use std::time::Duration;
 use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hyper::Uri;
-use killcord_net::address::Address;
 use killcord_net::settings::{self, Secret};
 use killcord_net::trust;
 use killcord_proto::base::budget::word;
@@ -18,6 +16,8 @@ use serde::Deserialize;
 use tokio_rustls::TlsConnector;
 use toml::Spanned;
 
+use crate::outbound::Url;
+
 const MOST_RECIPIENTS: usize = 32;
 const PAGERDUTY: &str = "https://events.pagerduty.com/v2/enqueue";
 
@@ -25,6 +25,7 @@ const PAGERDUTY: &str = "https://events.pagerduty.com/v2/enqueue";
 #[serde(deny_unknown_fields)]
 struct File {
     unconfirmed_after: Option<Spanned<String>>,
+    console_url: Option<Spanned<String>>,
     #[serde(default)]
     recipient: Vec<Spanned<Options>>,
 }
@@ -51,9 +52,9 @@ pub(crate) struct Recipient {
     pub name: String,
     pub(super) kind: Kind,
     pub(super) topics: Vec<Topic>,
-    pub(super) address: Address,
-    pub(super) host: String,
-    pub(super) path: String,
+    pub(super) url: Url,
+    /// The address of the console, for links.
+    pub(super) console: Option<String>,
     pub(super) tls: Option<TlsConnector>,
     /// Why the last attempt failed, while something is still owed.
     pub(super) failure: Mutex<Option<String>>,
@@ -86,10 +87,18 @@ impl Recipients {
             }
             None => Duration::from_secs(60),
         };
+        let console = file.console_url.map(|typed| {
+            let url = typed.get_ref().trim().trim_end_matches('/');
+            let is_plain = Url::parse(url).is_some() && !url.contains(['#', '?', '<', '>', '|']);
+            let why = "the console's URL must be such as https://killcord.example.com";
+            is_plain.then(|| url.to_owned()).ok_or_else(|| at(typed.span().start, why))
+        });
+        let console = console.transpose()?;
         let mut all: Vec<Recipient> = Vec::new();
         for options in file.recipient {
             let start = options.span().start;
-            let recipient = Recipient::new(options.into_inner()).map_err(|why| at(start, &why))?;
+            let recipient = Recipient::new(options.into_inner(), console.clone())
+                .map_err(|why| at(start, &why))?;
             if all.iter().any(|other| other.name == recipient.name) {
                 return Err(at(
                     start,
@@ -103,7 +112,7 @@ impl Recipients {
 }
 
 impl Recipient {
-    fn new(options: Options) -> Result<Self, String> {
+    fn new(options: Options, console: Option<String>) -> Result<Self, String> {
         let typed_kind = options.kind.trim().to_ascii_lowercase();
         let key = options.key_env.as_deref().map(|name| variable("key_env", name)).transpose()?;
         let kind = match (typed_kind.as_str(), key) {
@@ -126,7 +135,7 @@ impl Recipient {
             (None, None, Kind::PagerDuty(_)) => PAGERDUTY.into(),
             _ => return Err("give either `url` or `url_env`".into()),
         };
-        let (address, host, path) = split(url.trim())
+        let url = Url::parse(url.trim())
             .ok_or("the URL must be such as https://host/path, with no user or password")?;
         let topics = match options.events {
             Some(typed) if typed.is_empty() => {
@@ -136,19 +145,10 @@ impl Recipient {
             None => Topic::ALL.into(),
         };
         let tls =
-            address.secure.then(|| trust::connector(options.ca_file.as_deref())).transpose()?;
+            url.address.secure.then(|| trust::connector(options.ca_file.as_deref())).transpose()?;
         let name = word("name", &options.name.unwrap_or(typed_kind))?.to_string();
-        Ok(Self { name, kind, topics, address, host, path, tls, failure: Mutex::default() })
+        Ok(Self { name, kind, topics, url, console, tls, failure: Mutex::default() })
     }
-}
-
-/// Where to connect, the `Host` header, and the path with its query.
-fn split(url: &str) -> Option<(Address, String, String)> {
-    let uri: Uri = url.parse().ok()?;
-    let host = uri.authority()?.to_string();
-    let address = Address::parse_list(&format!("{}://{host}", uri.scheme()?)).ok()?.pop()?;
-    let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-    Some((address, host, format!("{}{query}", uri.path())))
 }
 
 fn variable(option: &str, name: &str) -> Result<String, String> {

@@ -16,12 +16,17 @@ const SUMMARY_BYTES: usize = 1000;
 /// Its own headers, and its body.
 pub(super) type Message = (Vec<(&'static str, String)>, String);
 
-pub(super) fn requests(kind: &Kind, notification: &Notification, now: WallTime) -> Vec<Message> {
+pub(super) fn requests(
+    kind: &Kind,
+    notification: &Notification,
+    link: Option<&str>,
+    now: WallTime,
+) -> Vec<Message> {
     let plain = |body: Value| (Vec::new(), body.to_string());
     match kind {
-        Kind::Slack => vec![plain(slack(notification))],
-        Kind::PagerDuty(key) => pagerduty(key.expose(), notification).map(plain).collect(),
-        Kind::Webhook(key) => vec![webhook(key, notification, now)],
+        Kind::Slack => vec![plain(slack(notification, link))],
+        Kind::PagerDuty(key) => pagerduty(key.expose(), notification, link).map(plain).collect(),
+        Kind::Webhook(key) => vec![webhook(key, notification, link, now)],
     }
 }
 
@@ -30,18 +35,23 @@ fn headline(notification: &Notification) -> String {
 }
 
 /// Unescaped, a reason could call `<!channel>`, or show a link under a false name.
-fn slack(notification: &Notification) -> Value {
+fn slack(notification: &Notification, link: Option<&str>) -> Value {
     let text = format!("{} ({})", headline(notification), notification.id);
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let text = link.iter().fold(text, |text, link| format!("{text} <{link}>"));
     json!({"text": text, "mrkdwn": false, "unfurl_links": false, "unfurl_media": false})
 }
 
 /// A resume resolves what its stops opened. A test is resolved at once.
-fn pagerduty(key: &str, notification: &Notification) -> impl Iterator<Item = Value> {
+fn pagerduty(
+    key: &str,
+    notification: &Notification,
+    link: Option<&str>,
+) -> impl Iterator<Item = Value> {
     let (actions, severity): (&[_], _) = match notification.topic {
         Topic::Resume => (&["resolve"], "info"),
         Topic::Test => (&["trigger", "resolve"], "info"),
-        Topic::Budget => (&["trigger"], "warning"),
+        Topic::Budget | Topic::Approval | Topic::Expiry => (&["trigger"], "warning"),
         Topic::Stop | Topic::Pause | Topic::Trip => (&["trigger"], "error"),
         Topic::Unconfirmed => (&["trigger"], "critical"),
     };
@@ -58,15 +68,24 @@ fn pagerduty(key: &str, notification: &Notification) -> impl Iterator<Item = Val
         if action == "trigger" {
             event["payload"] = payload.clone();
         }
+        if let Some(link) = link.filter(|_| action == "trigger") {
+            event["links"] = json!([{"href": link, "text": "Killcord's console"}]);
+        }
         event
     })
 }
 
 /// As Standard Webhooks describes. The time that is signed is this attempt's.
-fn webhook(key: &hmac::Key, notification: &Notification, now: WallTime) -> Message {
+fn webhook(
+    key: &hmac::Key,
+    notification: &Notification,
+    link: Option<&str>,
+    now: WallTime,
+) -> Message {
     let kind = format!("killcord.{}", notification.topic);
-    let body =
-        json!({"type": kind, "timestamp": notification.at, "data": notification}).to_string();
+    let mut body = json!({"type": kind, "timestamp": notification.at, "data": notification});
+    body["data"]["link"] = link.into();
+    let body = body.to_string();
     let (id, time) = (&notification.id, now.since(WallTime::default()).as_secs());
     let signature =
         BASE64_STANDARD.encode(hmac::sign(key, format!("{id}.{time}.{body}").as_bytes()));

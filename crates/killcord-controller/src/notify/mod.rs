@@ -6,10 +6,7 @@ mod formats;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Bytes;
-use http_body_util::Full;
-use hyper::{Request, header};
-use hyper_util::rt::TokioIo;
+use hyper::{Method, header};
 use killcord_net::{linux, random};
 use killcord_proto::base::format::Format;
 use killcord_proto::base::time::format_duration;
@@ -95,7 +92,10 @@ impl Recipient {
 
     /// No error holds the URL, which may be a secret.
     pub(crate) async fn tell(&self, notification: &Notification) -> Result<(), String> {
-        for request in formats::requests(&self.kind, notification, linux::now().wall) {
+        let link = self.console.as_ref().map(|console| format!("{console}/#{}", notification.view));
+        for request in
+            formats::requests(&self.kind, notification, link.as_deref(), linux::now().wall)
+        {
             let posted = timeout(REPLY_TIMEOUT, self.post(request)).await;
             let silent = || format!("no reply in {}", format_duration(REPLY_TIMEOUT));
             let status = posted.map_err(|_| silent())?.map_err(|error| error.to_string())?;
@@ -110,17 +110,10 @@ impl Recipient {
         &self,
         (headers, body): formats::Message,
     ) -> Result<hyper::StatusCode, Box<dyn std::error::Error + Send + Sync>> {
-        let request = Request::post(&self.path)
-            .header(header::HOST, &self.host)
-            .header(header::CONTENT_TYPE, "application/json")
-            .header(header::USER_AGENT, concat!("killcord/", env!("CARGO_PKG_VERSION")));
+        let request =
+            self.url.request(Method::POST).header(header::CONTENT_TYPE, "application/json");
         let request =
             headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
-        let request = request.body(Full::new(Bytes::from(body)))?;
-        let transport = self.address.connect(self.tls.as_ref()).await?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(transport)).await?;
-        let status = async move { sender.send_request(request).await.map(|reply| reply.status()) };
-        Ok(tokio::join!(status, connection).0?)
+        Ok(self.url.send(self.tls.as_ref(), request.body(body.into())?, None).await?.0)
     }
 }

@@ -149,7 +149,7 @@ async fn stop(engine: &Arc<Engine>, id: String) -> Option<(Epoch, String)> {
         kind: RestrictionKind::Stop,
         target: killcord_proto::controller::Target::Scope("prod".parse().unwrap()),
         id: id.as_str().into(),
-        skip_grace: false,
+        terms: Default::default(),
     };
     match engine
         .command(Request { credential: ADMIN, from: String::new(), reason: String::new(), command })
