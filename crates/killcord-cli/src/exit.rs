@@ -10,6 +10,7 @@ pub enum Exit {
     Lifted = 5,
     Unmatched = 6,
     StillCovered = 7,
+    Locked = 8,
     Held = 75,
     Stopped = 77,
 }

@@ -21,7 +21,7 @@ use killcord_client::Client;
 use killcord_net::settings::Settings;
 use killcord_proto::base::restriction::RestrictionKind;
 
-use crate::access::{grants, issuer, reset_admin, token};
+use crate::access::{grants, issuer, login, reset_admin, rule, token};
 use crate::args::{Cli, Command, Token};
 use crate::exit::{Exit, Outcome};
 use crate::incident::{drill, dry_run, forget, resume, stop};
@@ -46,7 +46,9 @@ fn main() -> ExitCode {
 fn dispatch(command: Command, out: Output) -> Outcome {
     match command {
         Command::Serve(args) => serve::serve(args, out),
-        Command::Gateway(args) => call(async |client| gateway::gateway(client, args, out).await),
+        Command::Gateway(args) => call_as(Settings::new(None, None)?, async |client| {
+            gateway::gateway(client, args, out).await
+        }),
         Command::Run(args) => run::run(args),
         Command::Node(args) => cluster::node(args),
         Command::Cluster(part) => block_on(cluster::play(part)),
@@ -59,7 +61,7 @@ fn dispatch(command: Command, out: Output) -> Outcome {
         Command::Stop { args, .. } if args.dry_run => {
             call(async |client| dry_run::dry_run(client, RestrictionKind::Stop, args, out).await)
         }
-        Command::Pause(args) if args.dry_run => {
+        Command::Pause { args, .. } if args.dry_run => {
             call(async |client| dry_run::dry_run(client, RestrictionKind::Pause, args, out).await)
         }
         Command::Drill(args) => call(async |client| drill::drill(client, args, out).await),
@@ -67,11 +69,11 @@ fn dispatch(command: Command, out: Output) -> Outcome {
             call(async |client| receipt::receipt(client, epoch, out).await)
         }
         Command::Verify { file, key } => receipt::verify(&file, key, out),
-        Command::Stop { args, now, .. } => {
-            call(async |client| stop::restrict(client, RestrictionKind::Stop, args, now, out).await)
-        }
-        Command::Pause(args) => call(async |client| {
-            stop::restrict(client, RestrictionKind::Pause, args, false, out).await
+        Command::Stop { args, now, .. } => call(async |client| {
+            stop::restrict(client, RestrictionKind::Stop, args, now, None, out).await
+        }),
+        Command::Pause { args, lasts } => call(async |client| {
+            stop::restrict(client, RestrictionKind::Pause, args, false, lasts, out).await
         }),
         Command::Resume(args) => call(async |client| resume::resume(client, args, out).await),
         Command::Status(args) => call(async |client| status::status(client, args, out).await),
@@ -84,6 +86,11 @@ fn dispatch(command: Command, out: Output) -> Outcome {
             call(async |client| grants::check(client, &scope, ticket, out).await)
         }
         Command::Token(action) => call(async |client| token::token(client, action, out).await),
+        Command::Login => {
+            call_as(Settings::new(None, None)?, async |client| login::login(client, out).await)
+        }
+        Command::Logout => block_on(login::logout(out)),
+        Command::Rule(action) => call(async |client| rule::rule(client, action, out).await),
         Command::Issuer(action) => call(async |client| issuer::issuer(client, action, out).await),
         Command::Forget(args) => call(async |client| forget::forget(client, args, out).await),
         Command::Backup { file } => call(async |client| backup::backup(client, &file, out).await),
@@ -106,6 +113,11 @@ fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     outcome
 }
 
+/// For what a person may do, who may have signed in.
 fn call(command: impl AsyncFnOnce(&Client) -> Outcome) -> Outcome {
-    block_on(command(&Client::new(Settings::new(None, None)?)))
+    call_as(login::with_sign_in(Settings::new(None, None)?), command)
+}
+
+fn call_as(settings: Settings, command: impl AsyncFnOnce(&Client) -> Outcome) -> Outcome {
+    block_on(command(&Client::new(settings)))
 }

@@ -152,6 +152,9 @@ pub fn print(verdict: &Verdict, all_names: bool) {
             WorkerState::Waiting if worker.mode == Mode::FailOpen => {
                 "no answer; it fails open, so it may still start work"
             }
+            WorkerState::Waiting if worker.grace_ms > 0 && worker.note.is_some() => {
+                "it has a grace, and may still work"
+            }
             WorkerState::Waiting => "no answer yet, and may still start work",
             WorkerState::Lapsed => "no answer; it can start nothing, but may be in mid-action",
             WorkerState::Draining | WorkerState::Stopped => {
@@ -170,12 +173,23 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     if unnamed > 0 {
         output::line(format_args!("  and {unnamed} more"));
     }
+    for line in lifting(verdict) {
+        output::line(format_args!("  {line}"));
+    }
     for trouble in &verdict.troubles {
         output::line(format_args!("  trouble  {}", Plain(trouble)));
     }
     if !verdict.forgotten.is_empty() {
         output::line(format_args!("  forgotten: {}", Plain(&some_of(verdict.forgotten.iter()))));
     }
+}
+
+/// How it will come to be lifted, unless that is by any one operator.
+pub fn lifting(verdict: &Verdict) -> impl Iterator<Item = String> {
+    let locked = verdict.locked.then(|| "locked: it takes two people to lift it".into());
+    let timed = verdict.lifts_at.map(|at| format!("it lifts itself at about {at}"));
+    let asked = verdict.asked.iter().map(|author| format!("its resume is asked for {author}"));
+    locked.into_iter().chain(timed).chain(asked)
 }
 
 pub fn exit(verdict: &Verdict, allow_unmatched: bool) -> Exit {

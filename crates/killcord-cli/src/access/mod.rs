@@ -2,5 +2,7 @@
 
 pub mod grants;
 pub mod issuer;
+pub mod login;
 pub mod reset_admin;
+pub mod rule;
 pub mod token;

@@ -20,6 +20,7 @@ pub async fn reset_admin(args: StoreArgs, out: Output) -> Outcome {
         let Opened { store, state, token_file } = Storage::named(&args)?.open().await?;
         let author = Author {
             by: "(store)".into(),
+            person: None,
             from: linux::user_and_host().into(),
             reason: "the admin token was lost".into(),
         };

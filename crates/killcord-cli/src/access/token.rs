@@ -16,7 +16,7 @@ use crate::verdict;
 
 pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
     match action {
-        Token::Create { name, role, scope, allow, issuer, claim } => {
+        Token::Create { name, role, scope, allow, issuer, claim, expires } => {
             let claims = BTreeMap::from_iter(claim.iter().cloned());
             if claims.len() < claim.len() {
                 return Err(
@@ -30,6 +30,7 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
                 allow: allow.iter().map(ToString::to_string).collect(),
                 issuer,
                 claims,
+                expires: expires.map(|lifetime| format!("{}ms", millis(lifetime))),
             };
             let created: TokenInfo = client.create_token(&request).await?;
             out.result(&created, || print_secret(&created));
@@ -55,11 +56,14 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
                 let scopes =
                     if token.scopes.is_empty() { "all".into() } else { scope::list(&token.scopes) };
                 let allowed: String = token.allow.iter().map(|it| format!(" +{it}")).collect();
+                let rule = token.rule.iter().map(|rule| format!(" (for {rule})"));
+                let person = token.person.iter().map(|name| format!(" (for {name})"));
+                let expiry = token.expires_at.iter().map(|at| format!(" (until {at})"));
                 [
                     token.name.to_string(),
                     format!("{}{allowed}", token.role),
                     token.created_at.to_string(),
-                    token.rule.iter().fold(scopes, |scopes, rule| format!("{scopes} (for {rule})")),
+                    [scopes].into_iter().chain(rule).chain(person).chain(expiry).collect(),
                 ]
             };
             out.result(&list, || {
@@ -95,6 +99,9 @@ fn print_secret(token: &TokenInfo) {
     if let Some(secret) = &token.token {
         output::line(secret);
     } else if let Some(rule) = &token.rule {
-        output::line(format_args!("created {}, for {}", token.name, Plain(&rule.to_string())));
+        output::line(format_args!("the token {} is for {}", token.name, Plain(&rule.to_string())));
+    }
+    if let Some(at) = token.expires_at {
+        output::hint(format_args!("it expires at {at}"));
     }
 }

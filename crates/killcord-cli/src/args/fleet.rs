@@ -28,6 +28,9 @@ pub struct Restrict {
     /// Makes a repeat of this command harmless [default: random]
     #[arg(long, value_name = "KEY", value_parser = |typed: &str| text::name("id", typed))]
     pub id: Option<String>,
+    /// Make it take two people to lift
+    #[arg(long)]
+    pub lock: bool,
     /// How long to wait for the verdict [default: until the leases have ended]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
@@ -74,6 +77,9 @@ pub struct Resume {
     /// Lifts this one stop or pause
     #[arg(long, value_name = "N", value_parser = number)]
     pub epoch: Option<u64>,
+    /// As an admin, lift alone what takes two people; the log says so
+    #[arg(long = "override", requires = "reason")]
+    pub overrides: bool,
     #[command(flatten)]
     pub consent: Consent,
 }

@@ -11,12 +11,15 @@ pub enum Issuer {
     Set {
         #[arg(value_parser = issuers::name)]
         name: String,
-        /// What its tokens have as `iss`; nothing is fetched from there
+        /// What its tokens have as `iss`
         #[arg(long)]
         url: String,
         /// Its public keys, as a JSON Web Key Set
-        #[arg(long, value_name = "FILE")]
-        keys: PathBuf,
+        #[arg(long, value_name = "FILE", required_unless_present = "client_id")]
+        keys: Option<PathBuf>,
+        /// Have people sign in with it by OpenID Connect, with Killcord as this public client
+        #[arg(long, value_name = "ID", conflicts_with_all = ["keys", "audience"])]
+        client_id: Option<String>,
         /// What its tokens must have as `aud`
         #[arg(long, default_value = "killcord")]
         audience: String,

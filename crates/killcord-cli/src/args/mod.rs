@@ -6,6 +6,7 @@ mod fleet;
 mod guards;
 mod issuer;
 mod ledger;
+mod rule;
 mod token;
 
 use std::ffi::OsString;
@@ -15,7 +16,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 use killcord::Scope;
 use killcord_proto::base::ids::Digest;
-use killcord_proto::base::time::{format_duration, parse_duration};
+use killcord_proto::base::time::{self, format_duration, parse_duration};
 use killcord_proto::base::{limits, text, ticket};
 
 pub use self::budget::{Budget, SetBudget};
@@ -24,13 +25,14 @@ pub use self::fleet::{Drill, Forget, Log, Restrict, Resume, Status, Top};
 pub use self::guards::{Gateway, Run};
 pub use self::issuer::Issuer;
 pub use self::ledger::{EtcdArgs, Migrate, Recover, Restore, Serve, StoreArgs};
+pub use self::rule::{Rule, RuleTarget};
 pub use self::token::Token;
 use crate::demo::part::Part;
 
 const ENVIRONMENT: &str = "\
 Environment:
   KILLCORD_URL         Controllers, separated by commas [default: http://127.0.0.1:7117]
-  KILLCORD_TOKEN       The caller's token [default: the one that a local `serve` saved]
+  KILLCORD_TOKEN       The caller's token [default: your sign-in, or what a local `serve` saved]
   KILLCORD_TOKEN_FILE  The same, from a file
   KILLCORD_CA_FILE     The authority that signed the controllers' certificates
   KILLCORD_TLS_NAME    The name in those certificates [default: each URL's host]";
@@ -43,6 +45,12 @@ Exit status:
   4  only committed when the wait ended
   5  that --id names one that has since been lifted
   6  in force, but it matched nothing; check the scope";
+
+const RESUME_STATUSES: &str = "\
+Exit status:
+  0  done
+  7  another stop or pause still covers that scope
+  8  it is locked: it takes two people, so it has not been lifted";
 
 const RUN_STATUSES: &str = "\
 Exit status: the command's own, or
@@ -88,8 +96,15 @@ pub enum Command {
     },
     /// Freeze all work in a scope until it is resumed
     #[command(after_help = RESTRICT_STATUSES)]
-    Pause(Restrict),
+    Pause {
+        #[command(flatten)]
+        args: Restrict,
+        /// Have it lift itself after this long, or up to a tenth later
+        #[arg(long = "for", value_name = "D", value_parser = lifetime, conflicts_with = "lock")]
+        lasts: Option<Duration>,
+    },
     /// Lift stops and pauses; what a stop ended stays ended
+    #[command(after_help = RESUME_STATUSES)]
     Resume(Resume),
     /// Show what is stopped, and the workers
     Status(Status),
@@ -130,10 +145,17 @@ pub enum Command {
         #[arg(long, value_parser = checked_ticket)]
         ticket: Option<String>,
     },
+    /// Sign in as yourself, with your organisation's provider
+    Login,
+    /// End your sign-in
+    Logout,
+    /// Say where it takes two people to resume
+    #[command(subcommand)]
+    Rule(Rule),
     /// Create, list, rotate and revoke tokens
     #[command(subcommand)]
     Token(Token),
-    /// Trust signed tokens, such as those of a cluster's service accounts
+    /// Trust a provider that people sign in with, or a cluster's signed tokens
     #[command(subcommand)]
     Issuer(Issuer),
     /// Give your word that lapsed workers are dead, so that they count as stopped
@@ -206,6 +228,10 @@ fn lease(typed: &str) -> Result<Duration, String> {
     Some(parse_duration(typed)?).filter(|lease| (shortest..=longest).contains(lease)).ok_or_else(
         || format!("it must be from {} to {}", format_duration(shortest), format_duration(longest)),
     )
+}
+
+fn lifetime(typed: &str) -> Result<Duration, String> {
+    time::lifetime(parse_duration(typed)?)
 }
 
 fn checked_ticket(typed: &str) -> Result<String, ticket::TicketError> {

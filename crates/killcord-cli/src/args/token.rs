@@ -32,6 +32,9 @@ pub enum Token {
         /// What those must claim; a value may end in `*`
         #[arg(long, value_name = "NAME=VALUE", requires = "issuer", value_parser = issuer::claim)]
         claim: Vec<(String, String)>,
+        /// Revoke it this long after it is made, or last rotated
+        #[arg(long, value_name = "D", value_parser = super::lifetime)]
+        expires: Option<Duration>,
     },
     /// Show the valid tokens, without their secrets
     List,

@@ -56,6 +56,9 @@ pub async fn dry_run(
             let obeying = preview.workers.iter().filter(|it| it.mode.obeys());
             verdict::warn_of_hold_limits(obeying.map(|it| (&it.name, it.hold_limit_ms)));
         }
+        if preview.locked || args.lock {
+            output::line("it would take two people to lift");
+        }
         if preview.observers > 0 {
             output::line(format_args!(
                 "but {} of them would only observe it, so it would stay `committed`",

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use killcord::{Epoch, Scope};
-use killcord_client::Client;
+use killcord_client::{Client, ClientError};
 use killcord_proto::api::{ResumeRequest, Resumed, Status, StatusQuery, Verdict};
 use killcord_proto::base::limits;
+use killcord_proto::base::problem::Code;
 use killcord_proto::base::scope::distance;
 use killcord_proto::base::text::some_of;
 use killcord_proto::store::verdict::VerdictKind;
@@ -49,6 +50,7 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
                 restriction.author
             ));
             output::progress(format_args!("    {}", verdict::summary(restriction)));
+            verdict::lifting(restriction).for_each(|line| output::progress(format!("    {line}")));
         }
         output::confirm(
             "Paused work will go on, and new work may start. Resume?",
@@ -57,17 +59,32 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
     }
 
     // It names the epochs that were shown, so a stop placed since then stays in force.
-    let mut resumed = Resumed::default();
+    let (mut resumed, mut locked) = (Resumed::default(), Vec::new());
     let reason = args::reason(args.consent.reason.as_ref());
     for batch in lifting.chunks(limits::LIFTS_PER_RESUME) {
         let request = ResumeRequest {
             epochs: batch.iter().map(|restriction| restriction.epoch).collect(),
             reason: reason.clone(),
+            overrides: args.overrides,
         };
-        let Resumed { epoch, lifted, warnings } = client.resume(&request).await?;
+        let Resumed { epoch, lifted, warnings } = match client.resume(&request).await {
+            Err(ClientError::Api(problem))
+                if matches!(problem.code, Code::Locked | Code::Waiting) =>
+            {
+                locked.push(problem.message);
+                continue;
+            }
+            other => other?,
+        };
         resumed.warnings.extend(warnings);
         resumed.epoch = epoch.or(resumed.epoch);
         resumed.lifted.extend(lifted);
+    }
+    if !locked.is_empty() {
+        if !resumed.lifted.is_empty() {
+            output::warning(format_args!("lifted only {}", some_of(resumed.lifted.iter())));
+        }
+        return Err(Exit::Locked.because(locked.join("; ")));
     }
 
     let covering =

@@ -11,6 +11,7 @@ use killcord_proto::api::{Near, RestrictionRequest, Verdict, Wait};
 use killcord_proto::base::problem::Code;
 use killcord_proto::base::restriction::RestrictionKind;
 use killcord_proto::base::scope;
+use killcord_proto::base::time::millis;
 
 use tokio::time::{sleep, timeout};
 
@@ -33,6 +34,7 @@ pub async fn restrict(
     kind: RestrictionKind,
     args: Restrict,
     now: bool,
+    lasts: Option<Duration>,
     out: Output,
 ) -> Outcome {
     let started = Instant::now();
@@ -45,6 +47,8 @@ pub async fn restrict(
             args.id.clone().unwrap_or_else(|| format!("{:016x}", u64::from_ne_bytes(random()))),
         ),
         now,
+        lock: args.lock,
+        lasts: lasts.map(|span| Wait::Text(format!("{}ms", millis(span)))),
         wait: Some(Wait::Seconds(FIRST_WAIT.min(args.timeout.unwrap_or(FIRST_WAIT)).as_secs_f64())),
     };
     let committed = match commit(client, kind, &request, args.keep_trying).await {
@@ -131,10 +135,14 @@ fn command_line(kind: RestrictionKind, request: &RestrictionRequest) -> String {
         Some(name) => option("worker", name).trim_start().into(),
         None => request.scope.as_deref().map_or("--all".into(), quoted),
     };
-    let options = [("id", &request.id), ("reason", &request.reason)];
+    let lasts = request.lasts.as_ref().and_then(|asked| asked.duration().ok());
+    let lasts = lasts.map(|span| format!("{}ms", millis(span)));
+    let options = [("id", &request.id), ("reason", &request.reason), ("for", &lasts)];
     let options: String =
         options.iter().filter_map(|(name, value)| Some(option(name, value.as_deref()?))).collect();
-    format!("killcord {kind} {target}{options}{}", if request.now { " --now" } else { "" })
+    let flag = |name, is_set| if is_set { name } else { "" };
+    let (now, lock) = (flag(" --now", request.now), flag(" --lock", request.lock));
+    format!("killcord {kind} {target}{options}{now}{lock}")
 }
 
 /// Returns the last verdict that a controller gave, which is true even if it has since risen.

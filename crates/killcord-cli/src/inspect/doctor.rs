@@ -13,6 +13,7 @@ use killcord_supervisor::{Mechanism, try_out};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::access::login;
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output};
 
@@ -41,7 +42,7 @@ pub async fn doctor(out: Output) -> Outcome {
         findings.push(containment(mechanism).await);
     }
     findings.push(clock().await);
-    match Client::for_each_controller() {
+    match login::client_for_each_controller() {
         Ok(clients) => {
             for client in clients {
                 findings.extend(controller(&client).await);

@@ -41,6 +41,11 @@ fn print(Receipt { account, key, .. }: &Receipt) {
             format!("{} (#{}, {}, mode {})", worker.name, worker.serial, worker.state, worker.mode),
         )
     });
+    let person = verdict
+        .author
+        .person
+        .iter()
+        .map(|it| ("person", format!("{} at {}", it.subject, it.issuer)));
     let forgotten = verdict.forgotten.iter().map(|name| ("forgotten", name.clone()));
     let activity = account
         .activity
@@ -62,6 +67,7 @@ fn print(Receipt { account, key, .. }: &Receipt) {
     output::line(format_args!("Killcord receipt for {}", verdict::title(verdict)));
     output::table(
         stop.into_iter()
+            .chain(person)
             .chain(activity)
             .chain(unconfirmed)
             .chain(forgotten)
@@ -116,6 +122,8 @@ fn extent(seals: &[Seal]) -> String {
                 killcord_proto::base::scope::list(&first.token_scopes)
             )
         }),
+        first.asked.find.as_ref().map(|text| format!(", that mention {text:?}")),
+        first.asked.drills.then(|| ", that are drills".into()),
         first.asked.since.as_ref().map(|since| format!(", from the last {since}")),
         first.asked.cursor.map(|before| format!(", before epoch {before}")),
         first.asked.after.map(|after| format!(", after epoch {after}")),

@@ -63,6 +63,7 @@ pub async fn restore(args: Restore, out: Output) -> Outcome {
         max_lease: args.max_lease.max_lease,
         fail_open: FailOpen::given(args.word.never_fail_open),
         author: Author {
+            person: None,
             by: "(restore)".into(),
             from: linux::user_and_host().into(),
             reason: reason.into(),

@@ -193,5 +193,5 @@ pub fn save_token(path: &Path, secret: &Secret) -> anyhow::Result<()> {
         .create(path.parent().expect("it is in a folder"));
     let saved =
         folder.and_then(|()| write_private(path, format!("{}\n", secret.expose()).as_bytes()));
-    saved.with_context(|| format!("cannot save the admin token in {}", path.display()))
+    saved.with_context(|| format!("cannot save the token in {}", path.display()))
 }

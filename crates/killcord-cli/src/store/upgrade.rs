@@ -2,20 +2,20 @@
 
 use anyhow::bail;
 use futures_util::future::join_all;
-use killcord_client::Client;
 
 use killcord_proto::api::{StatusQuery, UpgradeRequest, Upgraded};
 use killcord_proto::base::format::Format;
 use killcord_proto::base::role::Role;
 use killcord_proto::base::text::Plain;
 
+use crate::access::login;
 use crate::args::{self, Consent};
 use crate::exit::{Exit, Outcome};
 use crate::output::{self, Output};
 
 pub async fn upgrade(consent: Consent, out: Output) -> Outcome {
     // Each controller is asked by itself, since it is their differences that matter here.
-    let clients = Client::for_each_controller()?;
+    let clients = login::client_for_each_controller()?;
     let query = StatusQuery { limit: Some(1), ..Default::default() };
     let replies = join_all(clients.iter().map(|client| client.status(&query))).await;
     let answered =

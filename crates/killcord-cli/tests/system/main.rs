@@ -6,6 +6,7 @@ mod access;
 mod activity;
 mod budgets;
 mod containment;
+mod deadlines;
 mod demo;
 mod deployment;
 mod doctor;

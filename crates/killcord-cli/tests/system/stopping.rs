@@ -194,7 +194,7 @@ fn the_log_says_who_when_why_and_with_what_verdict() {
     let log = lab.kc("log --scope prod --since 1h").exits(0).stdout;
     assert_eq!(log.lines().count(), 1, "{log}");
     for part in [
-        "Z  epoch 4: stop prod, by on-call (tester@",
+        "Z  epoch 4: stop prod, by on-call (claims to be tester@",
         "\"overspend\"",
         "[fenced after",
         "1 draining]",

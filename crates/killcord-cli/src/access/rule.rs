@@ -1,0 +1,53 @@
+//! `killcord rule`.
+
+use killcord::Scope;
+use killcord_client::Client;
+use killcord_proto::api::RuleRequest;
+
+use crate::args::{self, Rule, RuleTarget};
+use crate::exit::{Exit, Outcome};
+use crate::output::{self, Output};
+use crate::verdict;
+
+fn request(target: &RuleTarget) -> RuleRequest {
+    let scope = target.scope.as_ref().map(ToString::to_string);
+    RuleRequest { scope, all: target.all, reason: args::reason(target.reason.as_ref()) }
+}
+
+fn name(target: &RuleTarget) -> String {
+    verdict::scope(target.scope.as_ref().unwrap_or(&Scope::root())).into()
+}
+
+pub async fn rule(client: &Client, action: Rule, out: Output) -> Outcome {
+    match action {
+        Rule::Set(target) => {
+            let (set, name) = (client.set_rule(&request(&target)).await?, name(&target));
+            out.result(&set, || {
+                _ = output::line(match set.epoch {
+                    Some(epoch) => format!("from epoch {epoch}, two people must resume {name}"),
+                    None => format!("the rule on {name} was already so"),
+                })
+            });
+            if client.sign_on().await.is_ok_and(|it| it.provider.is_none()) {
+                output::warning(
+                    "sign-on is not set up, so only an admin's `resume --override` can lift what the rule locks",
+                );
+            }
+        }
+        Rule::List => {
+            let list = client.rules().await?;
+            let line =
+                |scope| output::line(format_args!("two people resume {}", verdict::scope(scope)));
+            out.result(&list, || _ = list.scopes.iter().all(line));
+        }
+        Rule::Remove(target) => {
+            let (removed, name) = (client.remove_rule(&request(&target)).await?, name(&target));
+            let epoch = removed.epoch;
+            out.result(&removed, || {
+                _ = output::line(format_args!("removed the rule on {name} at epoch {epoch}"))
+            });
+            output::hint("what is in force under it stays locked");
+        }
+    }
+    Ok(Exit::Done)
+}
