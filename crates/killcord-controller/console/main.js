@@ -1,193 +1,146 @@
-import { Failure, failure, get, token } from "./api.js";
-import { reviewResume, reviewStop } from "./dialogs.js";
-import { byId, draw } from "./dom.js";
-import { drawInForce, drawLog, drawTotals } from "./lists.js";
-import { drawTree, open, toggle } from "./tree.js";
-import { Watched } from "./verdict.js";
+// The frame around the views: who is signed in, whether the page is live, and the way to a stop.
 
-/** @import { Hit, Verdict } from "./api.js" */
+import { getStatus } from "./api.js";
+import { closeDialog, showDialog } from "./dialog.js";
+import { reviewStop } from "./dialogs/stop.js";
+import { polled, reloadAll } from "./live.js";
+import { showNotices } from "./notices.js";
+import { settleFrom, showOutbox } from "./outbox.js";
+import { address, drawWith, here, link, redraw } from "./page.js";
+import { limit, may, session, signOut, startSession } from "./session.js";
+import { badge, button, count, el, input, number, onSubmit, time } from "./ui.js";
+import { render } from "./vendor/preact.js";
+import { activityView } from "./views/activity.js";
+import { budgetsView } from "./views/budgets.js";
+import { fleetView } from "./views/fleet.js";
+import { drillsView, logView } from "./views/log.js";
+import { signInView } from "./views/sign-in.js";
+import { stopsView } from "./views/stops.js";
+import { verdictView } from "./views/verdict.js";
 
-/** What is on the page counts as old once it was asked for this long ago. */
-const FRESH_FOR_MS = 3000;
+/** @import { Feed } from "./live.js" */
+/** @import { Me, Status } from "./types.js" */
+/** @import { Child } from "./vendor/preact.js" */
 
-/** @type {Watched | null} */
-let watched = null;
-/** @type {Verdict[]} */
-let inForce = [];
-let askedAt = 0;
-let hurry = () => {};
-let hurried = false;
+/** @type {Map<string, {name: string, show: () => Child}>} */
+const VIEWS = new Map([
+  ["activity", { name: "Activity", show: activityView }],
+  ["stops", { name: "In force", show: stopsView }],
+  ["fleet", { name: "Fleet", show: fleetView }],
+  ["budgets", { name: "Budgets", show: budgetsView }],
+  ["drills", { name: "Drills", show: drillsView }],
+  ["log", { name: "Log", show: logView }],
+]);
 
-function refreshSoon() {
-  hurried = true;
-  hurry();
+const brand = () =>
+  el("h1", el("img", { src: "console/icon.svg", alt: "", width: 26, height: 26 }), "Killcord");
+
+/** @param {Me} me @param {Feed<Status>} feed */
+function header({ token }, { data, error }) {
+  const liveness = data ? `● Live at epoch ${data.epoch}` : "Asking…";
+  return el(
+    "header",
+    brand(),
+    el("p.dim.grows", { id: "link" }, error ? "✕ Not live" : liveness),
+    el(
+      "p.dim",
+      { id: "who", title: token.expires_at && `Until ${time(token.expires_at)}` },
+      `${token.person ?? token.name} (${token.role}) `,
+      limit().length > 0 && badge("amber", `limited to ${limit().join(", ")}`),
+    ),
+    button("small.quiet", "Sign out", signOut),
+  );
 }
 
-/** @param {string | null} why */
-function setStale(why) {
-  document.body.classList.toggle("stale", why !== null);
-  byId("trouble").hidden = why === null;
-  if (why !== null) draw(byId("link"), "✕ Not live");
-  draw(byId("trouble"), why && `⚠ ${why}`);
-  document.title = why ? "Not live · Killcord" : "Killcord";
+/** @param {Feed<Status>} feed */
+function trouble({ error }) {
+  if (!error) return null;
+  const what = error.status === 503 ? "The controller is giving no leases" : "Lost the controller";
+  const advice = may("stop") ? " You can still try a stop." : "";
+  return el("p.trouble", { id: "trouble", role: "alert" }, `⚠ ${what}: ${error.message}.${advice}`);
 }
 
-/** @param {string} [why] */
-function signOut(why = "") {
-  token.clear();
-  delete document.body.dataset.role;
-  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
-  watch(null);
-  setStale(null);
-  byId("sign-in").hidden = false;
-  draw(byId("sign-in-error"), why);
-  byId("token").focus();
+const stopBar = () =>
+  may("stop") &&
+  el(
+    "form.stop-bar",
+    onSubmit(({ scope }) => reviewStop("stop", { scope })),
+    input("scope", {
+      id: "scope",
+      required: true,
+      "aria-label": "Scope or worker to stop",
+      placeholder: "Scope or worker",
+    }),
+    el("button.main.stop", { type: "submit" }, "Review stop…"),
+  );
+
+/** @param {Status} status */
+const totals = ({ workers_total, stops_total, silent, observers, failing_open }) => [
+  link(address("fleet"), count(workers_total, "worker")),
+  link(address("stops"), badge(stops_total ? "red" : "grey", `${number(stops_total)} in force`)),
+  !!silent && link(address("fleet"), badge("amber", `${number(silent)} silent`)),
+  !!failing_open &&
+    link(
+      address("fleet", { mode: "fail-open" }),
+      badge("amber", `${number(failing_open)} fail-open`),
+    ),
+  !!observers &&
+    link(address("fleet", { mode: "observe" }), badge("amber", count(observers, "observer"))),
+];
+
+function view() {
+  const { view, item } = here();
+  if (view === "stops" && item) return verdictView(item);
+  return VIEWS.get(view)?.show() ?? el("p.error", "The console has no view at this address.");
 }
 
-async function signIn() {
-  const { name, role } = (await get("whoami")).token;
-  if (role === "worker" || role === "agent")
-    return signOut(`A token with the role ${role} may not view the fleet.`);
-  document.body.dataset.role = role;
-  document.body.classList.add("stale");
-  askedAt = Date.now();
-  draw(byId("who"), `${name} (${role})`);
-  byId("sign-in").hidden = true;
+/** @param {AbortSignal} cancelled */
+async function load(cancelled) {
+  const status = await getStatus({ limit: 20 }, cancelled);
+  settleFrom(status.stops);
+  return status;
 }
 
-/** @param {Watched | null} next */
-function watch(next) {
-  watched = next;
-  byId("verdict").hidden = true;
-  refreshSoon();
-}
-
-/** Returns the epoch that the page now shows. */
-async function refresh() {
-  const [began, find, watching] = [Date.now(), byId("find").value.trim(), watched];
-  const status = await get("status", { limit: "20" });
-  if (status.trouble) throw new Failure(status.trouble.message, 503);
-  const [{ branches }, log, verdict, found] = await Promise.all([
-    get("fleet", { open: [...open].join(), find }),
-    get("log", { limit: "50" }),
-    watching &&
-      get(`stops/${watching.epoch}`).catch((error) =>
-        error.status === 404 ? watch(null) : Promise.reject(error),
+/** @param {Me} me @param {Feed<Status>} feed */
+function signedIn(me, feed) {
+  document.title = feed.error ? "Not live · Killcord" : "Killcord";
+  const tabs = [...VIEWS].map(([path, { name }]) =>
+    el("a", { href: address(path), "aria-current": path === here().view }, name),
+  );
+  return [
+    header(me, feed),
+    el("div.alerts", trouble(feed), showOutbox(), showNotices()),
+    el(
+      "main",
+      el(
+        "div.heading",
+        stopBar(),
+        el(
+          feed.error ? "p.heading.old" : "p.heading",
+          { id: "totals" },
+          feed.data && totals(feed.data),
+        ),
       ),
-    find && status.stops_cursor && get("status", { about: find, limit: "20" }).catch(() => null),
-  ]);
-  if (!token.get()) return status.epoch;
-  const opened = open.size;
-  drawTree(branches);
-  if (open.size !== opened) refreshSoon();
-  inForce = (found || status).stops;
-  drawInForce(inForce, (found || status).stops_total);
-  drawLog(log.records);
-  drawTotals([
-    ["Workers", status.workers_total],
-    [find ? "Lapsed, of those found" : "Lapsed", branches[0].silent],
-    ["In force", status.stops_total],
-  ]);
-  if (verdict && watching === watched) {
-    const isNew = byId("verdict").hidden;
-    watched?.draw(verdict);
-    if (isNew) byId("verdict").focus();
-  }
-  askedAt = began;
-  setStale(null);
-  draw(byId("link"), `● Live at epoch ${status.epoch}`);
-  return status.epoch;
+      feed.data?.warnings?.map((warning) => el("p.warning", warning)),
+      el("nav.tabs", { "aria-label": "Views" }, tabs),
+      el("div.feed", { key: here().view }, view()),
+    ),
+    showDialog(),
+  ];
 }
 
-/** @param {number} ms */
-const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-
-async function keepCurrent() {
-  for (;;) {
-    const prodded = new Promise((resolve) => {
-      hurry = () => resolve(null);
-    });
-    hurried = false;
-    try {
-      if (token.get() && !document.body.dataset.role) await signIn();
-      if (!token.get()) {
-        await prodded;
-        continue;
-      }
-      const epoch = await refresh();
-      if (!hurried) await Promise.race([sleep(150), prodded]);
-      // A request that is left open fails the moment that the controller dies.
-      if (!hurried && !watched?.isRising)
-        await Promise.race([get("log", { after: epoch, limit: "1", wait: "800ms" }), prodded]);
-    } catch (error) {
-      const { status, message } = failure(error);
-      if (status === 401) signOut(`Not signed in: ${message}.`);
-      else if (token.get())
-        setStale(
-          status === 503
-            ? `The controller is giving no leases: ${message}`
-            : `Lost the controller: ${message}. Nothing is shown until it is back.`,
-        );
-      await Promise.race([sleep(500), prodded]);
-    }
-  }
+function page() {
+  const { me } = session;
+  if (me) return polled(`status ${me.token.name}`, { load }, (feed) => signedIn(me, feed));
+  return [el("header", brand()), el("div.alerts", showOutbox()), signInView()];
 }
 
-/** Covers a network that has gone silent, and a tab that was asleep. */
-function checkFreshness() {
-  const isShown = document.body.dataset.role && byId("trouble").hidden;
-  if (isShown && Date.now() - askedAt > FRESH_FOR_MS)
-    setStale("Lost the controller: it has gone silent. Nothing is shown until it is back.");
-}
-
-/** @param {Verdict} verdict @param {Hit[]} previewed */
-function committed(verdict, previewed) {
-  watch(new Watched(verdict.epoch, previewed));
-  watched?.draw(verdict);
-  byId("verdict").focus();
-}
-
-/** @type {Record<string, (subject: string, pressed: HTMLElement) => void>} */
-const DEEDS = {
-  toggle(scope, pressed) {
-    toggle(scope);
-    pressed.ariaExpanded = String(open.has(scope));
-    refreshSoon();
-  },
-  stop: (scope) => reviewStop(scope === "*" ? null : scope, committed),
-  resume(epoch) {
-    const stop = inForce.find((other) => other.epoch === Number(epoch));
-    if (stop) reviewResume(stop, refreshSoon);
-  },
-  show: (epoch) => watch(new Watched(Number(epoch))),
-  hide: () => watch(null),
-};
-
-document.addEventListener("click", ({ target }) => {
-  if (target instanceof HTMLElement && target.dataset.do)
-    DEEDS[target.dataset.do](target.dataset.on ?? "", target);
+addEventListener("hashchange", closeDialog);
+startSession();
+drawWith(() => render(page(), /** @type {Element} */ (document.getElementById("console"))));
+// What is shown grows old even when nothing happens.
+setInterval(redraw, 500);
+document.addEventListener("visibilitychange", () => {
+  redraw();
+  reloadAll();
 });
-byId("choose").onsubmit = (event) => {
-  event.preventDefault();
-  reviewStop(byId("scope").value.trim(), committed);
-};
-byId("sign-in").onsubmit = (event) => {
-  event.preventDefault();
-  const typed = byId("token").value.trim();
-  byId("token").value = "";
-  if (!/^[!-~]+$/.test(typed)) return signOut("A token is one word of ASCII characters.");
-  token.set(typed);
-  refreshSoon();
-};
-byId("sign-out").onclick = () => signOut();
-byId("find").oninput = refreshSoon;
-document.addEventListener("visibilitychange", checkFreshness);
-setInterval(checkFreshness, 200);
-
-const given = new URLSearchParams(location.hash.slice(1)).get("token");
-if (given) {
-  token.set(given);
-  history.replaceState(null, "", location.pathname);
-}
-if (!token.get()) signOut();
-keepCurrent();
