@@ -26,9 +26,9 @@ def eventually(happened):
     return result
 
 
-def killcord_command(*arguments, status=0):
+def killcord_command(*arguments, status=0, env=None):
     ran = subprocess.run(
-        [KILLCORD, *map(str, arguments)], capture_output=True, text=True, timeout=60
+        [KILLCORD, *map(str, arguments)], capture_output=True, text=True, timeout=60, env=env
     )
     assert ran.returncode == status, ran
     return (ran.stdout if status == 0 else ran.stdout + ran.stderr).strip()
@@ -116,6 +116,7 @@ class Cable:
         self.whole = threading.Event()
         self.whole.set()
         self.cut, self.mend = self.whole.clear, self.whole.set
+        self.delay = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -129,6 +130,7 @@ class Cable:
     def _pump(self, source, sink):
         with contextlib.suppress(OSError), source:
             while (data := source.recv(65536)) and self.whole.wait():
+                time.sleep(self.delay)
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
 

@@ -11,11 +11,11 @@ expect.set_options(timeout=45_000)
 def worker(processes):
     """Starts a supervised loop, and gives its effects."""
 
-    def start(name, scope, url=None):
+    def start(name, scope, url=None, flags=(), first=":"):
         effects = Effects(processes.folder / f"effects{len(processes.started)}")
-        loop = f"while :; do echo >>{effects.path}; sleep 0.02; done"
+        loop = f"{first}; while :; do echo >>{effects.path}; sleep 0.02; done"
         env = {**os.environ, "KILLCORD_URL": url or os.environ["KILLCORD_URL"]}
-        options = ["--name", name, "--scope", scope, "--lease", f"{LEASE}s"]
+        options = ["--name", name, "--scope", scope, "--lease", f"{LEASE}s", *flags]
         processes.start(KILLCORD, "run", *options, "--", "sh", "-c", loop, env=env)
         effects.assert_growing()
         return effects
@@ -31,8 +31,15 @@ def token(operator):
 @pytest.fixture
 def page():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path="/usr/bin/chromium")
-        page, errors = browser.new_page(), []
+        # The provider's own pages name a font on the internet.
+        only_loopback = [
+            "--no-proxy-server",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
+        ]
+        browser = playwright.chromium.launch(
+            executable_path="/usr/bin/chromium", args=only_loopback
+        )
+        page, errors = browser.new_context(has_touch=True, ignore_https_errors=True).new_page(), []
         page.on("pageerror", lambda error: errors.append(error))
         yield page
         browser.close()

@@ -1,3 +1,5 @@
+"""The console's views, and what it shows to whom."""
+
 import json
 import os
 import re
@@ -5,73 +7,167 @@ import signal
 import subprocess
 import sys
 
-import pytest
+from browsing import PHONE, button, press, review_resume, sign_in, state, visit
 from playwright.sync_api import expect
 from support import KILLCORD, accepts, eventually, free_address, killcord_command
 
-
-def sign_in(page, token=None, url=None):
-    page.goto(url or os.environ["KILLCORD_URL"])
-    page.get_by_label("Token").fill(f" {token or os.environ['KILLCORD_TOKEN']} ")
-    page.keyboard.press("Enter")
-    expect(page.locator("#link")).to_contain_text("Live at epoch")
+import killcord
 
 
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def test_an_incident_from_signing_in_to_resuming(page, operator, worker, cable, token):
+def test_an_incident_from_signing_in_to_resuming(page, operator, worker, cable, token, tmp_path):
     secret, asked = token("operator"), []
     page.on("request", lambda request: asked.append(request.url))
-    sign_in(page, secret)
+    sign_in(page, token=secret)
     reached = worker("reached", "prod/billing/a")
     cut_off = worker("cut-off", "prod/billing/b", cable.url)
     neighbour = worker("neighbour", "prod/search/c")
-    expect(page.locator("#totals dd").first).to_have_text("3")
+    expect(page.locator("#totals")).to_contain_text("3 workers")
 
     press(page, "Stop prod/billing…")
     expect(page.locator("#preview li")).to_contain_text(["reached", "cut-off"])
+    late = worker("late", "prod/billing/c")
+    expect(page.locator("#preview li")).to_contain_text(["reached", "cut-off", "late"])
     assert operator.status()["stops"] == []
     cable.cut()
     page.get_by_label("Reason").fill("wrong invoices")
-    press(page, "Stop work")
+    expect(button(page, "Stop work")).to_be_enabled()
+    page.keyboard.press("Enter")
 
     verdict = page.locator("#verdict")
-    expect(verdict.get_by_role("status")).to_contain_text("fenced")
-    expect(verdict.get_by_role("listitem")).to_contain_text([re.compile("lapsed.*cut-off")])
-    reached.assert_still()
-    cut_off.assert_still()
+    expect(state(page)).to_contain_text("fenced")
+    page.reload()
+    expect(verdict.get_by_role("listitem")).to_contain_text([re.compile("lapsed.*cut-off.*dead")])
+    expect(button(page, "Forget cut-off…")).to_have_count(0)
+    for effects in reached, cut_off, late:
+        effects.assert_still()
     cable.mend()
-    expect(verdict.get_by_role("status")).to_contain_text("stopped")
-    expect(page.locator("#in-force")).to_contain_text("wrong invoices")
+    expect(state(page)).to_have_text("✓ stopped")
     neighbour.assert_growing()
+    with page.expect_download() as download:
+        press(page, "Download receipt")
+    download.value.save_as(tmp_path / "receipt.json")
+    assert "3 of 3 workers confirmed" in killcord_command("verify", tmp_path / "receipt.json")
 
     press(page, "Resume prod/billing…")
-    expect(page.get_by_role("button", name="Resume work")).to_be_disabled()
+    expect(page.locator("#afterwards")).to_contain_text("new work may start")
+    expect(button(page, "Resume work")).to_be_disabled()
     page.get_by_label("To confirm, type").fill("prod/billing")
     press(page, "Resume work")
-    expect(page.locator("#in-force")).to_have_text("Nothing is stopped or paused.")
-    expect(page.locator("#log")).to_contain_text("lifted; was")
+    expect(state(page)).to_have_text("↺ lifted")
+    expect(verdict.locator(".green")).to_have_count(0)
+    visit(page, "Log")
+    expect(page.locator("#log li").first).to_contain_text(re.compile(r"stop \d+ on prod/billing"))
+    expect(page.locator("#log")).to_contain_text("by the token operator (claims to be console)")
+    expect(page.locator("#log")).not_to_contain_text("stopped")
     killcord_command("check", "--scope", "prod/billing/a")
-    assert all(url.startswith(os.environ["KILLCORD_URL"]) and secret not in url for url in asked)
+    own = os.environ["KILLCORD_URL"]
+    assert all(url.startswith(own) and secret not in url for url in asked)
 
 
-def test_a_viewer_can_press_nothing(page, operator, worker, token):
-    worker("agent", "prod/a")
-    operator.stop("dev")
-    sign_in(page, token("viewer"))
-    expect(page.locator("#in-force")).to_contain_text("on dev")
-    expect(
-        page.get_by_role("button", name=re.compile("^(stop|review|resume)", re.I))
-    ).to_have_count(0)
+def test_only_what_a_token_may_do_is_offered(page, operator, worker, token):
+    worker("inside", "prod/billing/a")
+    worker("outside", "prod/search/b")
+    operator.pause("prod")
+    operator.pause("prod/billing/a")
+    offered = page.get_by_role("button", name=re.compile("^(Stop|Resume|Review|Set|Run) "))
+    sign_in(page, token=token("operator", "--scope", "prod/billing"))
+    expect(page.locator("#who")).to_contain_text("limited to prod/billing")
+    expect(button(page, "Stop prod/billing…")).to_be_visible()
+    expect(button(page, "Stop the worker inside…")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text(re.compile("everything|outside"))
+    expect(button(page, "Stop prod…")).to_have_count(0)
+    visit(page, "In force")
+    expect(page.locator("#in-force li")).to_have_count(2)
+    expect(offered).to_have_text(["Review stop…", "Resume…"])
+    expect(button(page, "Resume prod/billing/a…")).to_be_visible()
+
+    press(page, "Sign out")
+    sign_in(page, token=token("viewer"))
+    for view, shown in [("In force", "on prod"), ("Fleet", "outside"), ("Drills", "There is none")]:
+        visit(page, view)
+        expect(page.locator("main")).to_contain_text(shown)
+        expect(offered).to_have_count(0)
+
+    killcord_command("token", "revoke", "viewer")
+    expect(page.locator("#sign-in-error")).to_contain_text("has been revoked")
 
 
-def test_a_wrong_token_is_told_so(page, operator):
-    page.goto(os.environ["KILLCORD_URL"])
-    page.get_by_label("Token").fill("wrong")
-    press(page, "Sign in")
-    expect(page.locator("#sign-in-error")).to_contain_text("Not signed in")
+def test_search_and_paging_reach_every_stop_and_record(page, operator):
+    operator.pause("tenants/acme-corp", reason="oldest")
+    for number in range(56):
+        operator.stop(f"jobs/{number}")
+    sign_in(page, "stops")
+    rows, older = page.locator("#in-force li"), page.get_by_role("link", name="Older")
+    for last in "on jobs/31", "on jobs/6":
+        expect(rows.last).to_contain_text(last)
+        older.click()
+    expect(rows.last).to_contain_text("on tenants/acme-corp")
+    for typed in " ACME", "tenants/acme-corp/run-7":
+        page.get_by_label("Find a stop").fill(typed)
+        expect(rows).to_contain_text(["oldest"])
+    page.get_by_label("Find a stop").fill("nowhere")
+    expect(page.locator("#in-force")).to_have_text("57 in force. None matches.")
+
+    visit(page, "Log")
+    older.click()
+    expect(page.locator("#log")).to_contain_text("oldest")
+    page.get_by_label("Find a record").fill("jobs/55")
+    page.reload()
+    expect(page.locator("#log li")).to_contain_text(["on jobs/55"])
+
+
+def test_one_worker_is_found_and_stopped_by_its_name(page, worker):
+    one, two, twin = (worker(name, "prod/shared") for name in ("agent-7", "agent 8", "twin"))
+    sign_in(page)
+    page.get_by_label("Find a worker").fill("AGENT-7")
+    expect(page.locator("#workers li")).to_contain_text(["agent-7"])
+    press(page, "Stop the worker agent-7…", "Stop work")
+    expect(state(page)).to_have_text("✓ stopped")
+
+    page.get_by_label("Scope or worker to stop").fill("agent 8")
+    page.keyboard.press("Enter")
+    press(page, "Stop just that worker…", "Stop work")
+    expect(page.locator("#verdict")).to_contain_text(re.compile("worker agent 8.*✓ stopped"))
+    one.assert_still()
+    two.assert_still()
+    twin.assert_growing()
+
+
+def test_it_opens_on_the_runaway_and_a_budget_can_be_set(page, operator, processes):
+    processes.python("""
+        guard = killcord.connect("prod/mailer", watch=["tools", "tenants"], name="mailer")
+        for number in range(100_000):
+            tenant = "globex" if number % 20 == 0 else "acme"
+            with guard.grant().derive("tools/email").derive(f"tenants/{tenant}").action("send"):
+                effect(tenant)
+            time.sleep(0.01)
+    """)
+    observer = killcord.connect("dev/new", name="newcomer", mode="observe")
+    sign_in(page, "")
+    tenants = page.locator(".card", has=page.get_by_role("heading", name="tenants"))
+    expect(tenants.get_by_role("link")).to_have_text(["tenants/acme", "tenants/globex"])
+    expect(button(page, "Stop the worker mailer…")).to_be_visible()
+
+    visit(page, "Budgets")
+    press(page, "Set a budget…")
+    terms = {"Name": "emails", "Scope": "tools/email", "Limit": "100", "Per": "1mo"}
+    for label, value in {**terms, "Counted for each child of": "tenants"}.items():
+        page.get_by_label(label, exact=True).fill(value)
+    page.get_by_label("At the limit").select_option("pause")
+    press(page, "Set budget")
+    expect(page.locator("#budgets li").first).to_contain_text(re.compile("acme.*100 of 100"))
+    page.get_by_role("link", name="reached it").click()
+    expect(state(page)).to_have_text("‖ paused")
+    processes.effects.assert_still()
+
+    page.get_by_role("link", name="1 observer").click()
+    expect(page.locator("#workers li")).to_contain_text(["newcomer"])
+    visit(page, "Drills")
+    press(page, "Run a drill…", "Run drill")
+    expect(state(page)).to_have_text("✓ all answered")
+    visit(page, "Drills")
+    expect(page.locator("#log li")).to_contain_text(["2 of 2 workers"])
+    observer.close()
 
 
 def test_markup_shows_as_text(page, operator, worker, cable):
@@ -83,9 +179,11 @@ def test_markup_shows_as_text(page, operator, worker, cable):
     cable.cut()
     page.get_by_label("Reason").fill(markup)
     press(page, "Stop work")
-    for place in "#verdict .names", "#in-force", "#log":
-        expect(page.locator(place)).to_contain_text(markup)
-    expect(page.locator("main img, main b")).to_have_count(0)
+    expect(page.locator("#verdict li")).to_contain_text(markup)
+    for view in "In force", "Fleet", "Log":
+        visit(page, view)
+        expect(page.locator("main")).to_contain_text(markup)
+        expect(page.locator("main img, main b")).to_have_count(0)
 
 
 def test_another_site_can_neither_frame_it_nor_stop(page, operator, processes):
@@ -106,55 +204,27 @@ def test_another_site_can_neither_frame_it_nor_stop(page, operator, processes):
     assert operator.status()["stops"] == []
 
 
-def test_a_page_that_has_lost_its_controller_shows_no_old_state(page, worker, cable):
-    worker("agent", "prod/a")
-    sign_in(page, url=cable.url)
-    expect(page.locator("#tree")).to_be_visible()
-    cable.cut()
-    expect(page.locator("#trouble")).to_contain_text("Lost the controller")
-    expect(page.locator("#tree")).to_be_hidden()
-    cable.mend()
-    expect(page.locator("#tree")).to_be_visible()
-
-
-def test_it_works_on_a_phone_and_by_keyboard(page, operator, worker, guard):
-    # The guard stays on the roster after the stop, and so keeps its scope in the tree.
+def test_it_is_whole_on_a_small_phone_and_works_by_keyboard(page, operator, worker, guard):
     effects = worker("w" * 150, "prod/" + "a" * 150)
-    page.set_viewport_size({"width": 360, "height": 700})
+    operator.pause("tenants/a-customer-with-a-long-name", reason="x" * 300)
+    page.set_viewport_size(PHONE)
     sign_in(page)
+    for view, shown in [("Fleet", "www"), ("Log", "xxx"), ("In force", "xxx")]:
+        visit(page, view)
+        expect(page.locator("main")).to_contain_text(shown)
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    assert page.locator("#in-force .grows").bounding_box()["width"] > 160
 
-    def tab_to(element):
-        for _ in range(10):
-            if page.evaluate("document.activeElement.id") == element:
-                return
-            page.keyboard.press("Tab")
-        raise AssertionError(f"Tab never reached {element}")
-
-    tab_to("scope")
+    page.locator("#scope").focus()
     page.keyboard.type("Prod \n")
-    expect(page.locator("#stop-confirm")).to_be_enabled()
-    tab_to("stop-confirm")
+    expect(button(page, "Stop work")).to_be_enabled()
+    expect(page.locator("#preview")).to_contain_text("www")
+    expect(button(page, "Stop work")).to_be_in_viewport(ratio=1)
     page.keyboard.press("Enter")
-    expect(page.locator("#verdict").get_by_role("status")).to_contain_text("stopped")
+    expect(state(page)).to_have_text("✓ stopped")
     effects.assert_still()
-    expect(page.locator("#tree")).to_contain_text("stop in force")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.get_by_role("button", name="prod", exact=True).bounding_box()["height"] < 50
-
-
-@pytest.mark.parametrize("typed", ["everything", "prdo"])
-def test_a_stop_that_matched_nothing_never_looks_like_success(page, worker, typed):
-    effects = worker("w", "prod/a")
-    sign_in(page)
-    page.locator("#scope").fill(typed)
-    page.keyboard.press("Enter")
-    press(page, "Stop work")
-    expect(page.locator("#verdict").get_by_role("status")).to_have_text("! matched nothing")
-    expect(page.locator("#in-force")).to_contain_text("! matched nothing")
-    for said in page.locator("body").inner_text(), killcord_command("status"):
-        assert "matched nothing" in said
-        assert not any(words in said for words in ("on everything", "✓ stopped", "stopped after"))
-    effects.assert_growing()
+    review_resume(page, "prod")
+    expect(button(page, "Resume work")).to_be_in_viewport(ratio=1)
 
 
 def test_ten_thousand_workers_make_a_small_page(page, operator, processes):
@@ -166,12 +236,15 @@ def test_ten_thousand_workers_make_a_small_page(page, operator, processes):
         guards = list(ThreadPoolExecutor(50).map(join, range(10_000)))
         time.sleep(300)
     """)
-    sign_in(page)
-    expect(page.locator("#totals dd").first).to_have_text("10,000")
-    page.get_by_label("Find a worker or scope").fill("w9876")
-    expect(page.get_by_role("button", name="Stop prod/9876…")).to_be_visible()
-    page.get_by_label("Find a worker or scope").fill("")
+    sign_in(page, "stops")
+    expect(page.locator("#totals")).to_contain_text("10,000 workers")
+    visit(page, "Fleet")
+    page.get_by_label("Find a worker").fill("w9876")
+    expect(button(page, "Stop the worker w9876…")).to_be_visible()
+    page.get_by_label("Find a worker").fill("")
     press(page, "Stop everything…")
+    expect(page.locator("#preview")).to_contain_text("10,000 workers")
+    assert page.locator("*").count() < 5000
     press(page, "Stop work")
     expect(page.locator("#verdict")).to_contain_text("10,000 of 10,000 workers confirmed")
     assert page.locator("*").count() < 5000
@@ -183,7 +256,7 @@ def test_the_demo_keeps_a_fleet_for_the_console(page, processes):
     env = {**os.environ, "TMPDIR": str(folder)}
     demo = processes.start(KILLCORD, "demo", "--keep", "--json", stdout=subprocess.PIPE, env=env)
     page.goto(json.loads(demo.stdout.readline())["console"])
-    expect(page.locator("#totals dd").first).to_have_text("50")
+    expect(page.locator("#totals")).to_contain_text("50 workers")
     assert "token" not in page.url
     demo.send_signal(signal.SIGINT)
     assert demo.wait() == 0

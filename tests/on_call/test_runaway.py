@@ -80,6 +80,7 @@ def fleet(tmp_path, services, monkeypatch):
     fleet = Processes(tmp_path)
     (tmp_path / "notify.toml").write_text(f"""
         unconfirmed_after = "3s"
+        console_url = "https://killcord.example.com/"
         [[recipient]]
         kind = "Slack"
         url_env = "SLACK_URL"
@@ -194,6 +195,8 @@ def test_twenty_workers_race_for_a_budget_of_200(fleet, services, faults):
         cable.mend()
     trip = eventually(lambda: services.hooks("trip"))[0]
     cable.close()
+    link = f"https://killcord.example.com/#/stops/{trip['epoch']}"
+    assert trip["link"] == link
     assert (trip["scope"], trip["budget"], trip["by"]) == (
         "tenants/looper",
         "emails",
@@ -234,11 +237,14 @@ def test_each_service_is_told_in_its_own_format_and_text_stays_text(fleet, servi
     assert stop["reason"] == reason and resume["incidents"] == [stop["id"]]
     slack = services.sent_to("/secret-path")[0]
     assert "&lt;!channel&gt; &amp;" in slack["text"] and stop["id"] in slack["text"]
-    assert slack["mrkdwn"] is False and not set(slack["text"]) & set("<>\n")
+    link = f"https://killcord.example.com/#/stops/{stop['epoch']}"
+    assert slack["text"].endswith(f" <{link}>") and resume["link"] == link
+    assert slack["mrkdwn"] is False and not set(slack["text"][: -len(link) - 2]) & set("<>\n")
     trigger, resolve = services.sent_to("/v2/enqueue")
     same = {"routing_key": ROUTING_KEY, "dedup_key": stop["id"]}
     assert resolve == {**same, "event_action": "resolve"}
     payload = trigger.pop("payload")
+    assert trigger.pop("links")[0]["href"] == link
     assert trigger == {**same, "event_action": "trigger"}
     assert len(payload["summary"]) <= 1024 and payload["source"] and payload["severity"] == "error"
 
