@@ -159,6 +159,9 @@ def test_it_opens_on_the_runaway_and_a_budget_can_be_set(page, operator, process
     page.get_by_role("link", name="reached it").click()
     expect(state(page)).to_have_text("‖ paused")
     processes.effects.assert_still()
+    press(page, "Resume tenants/acme…")
+    expect(page.locator("#afterwards")).to_contain_text("work waits for the next window")
+    press(page, "Cancel")
 
     page.get_by_role("link", name="1 observer").click()
     expect(page.locator("#workers li")).to_contain_text(["newcomer"])

@@ -22,7 +22,10 @@ def test_a_resume_says_what_still_covers_the_work(page, operator, worker):
     expect(page.locator("#verdict")).to_contain_text(covered)
     effects.assert_still()
 
+    operator.pause("tools/email")
     operator.resume("prod")
+    expect(page.locator("#verdict")).to_contain_text("Others are in force elsewhere")
+    operator.resume("tools/email")
     expect(page.locator("#verdict")).to_contain_text("its work goes on")
     effects.assert_growing()
 

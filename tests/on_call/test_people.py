@@ -73,6 +73,7 @@ def test_two_people_resume_one_in_a_terminal_and_one_in_the_console(
     said = "as ana@example.com asked, by ben@example.com, signed in (claims to be console)"
     assert said in killcord_command("log")
     receipt = json.loads(killcord_command("receipt", "--epoch", epoch, "--json"))
+    assert said in receipt["lifted_by"]
     assert receipt["by"] == "ana@example.com"
     assert receipt["person"] == {"issuer": provider.url, "subject": "ana+ops"}
 
@@ -114,7 +115,7 @@ def test_groups_give_roles_and_scopes_and_nothing_else_does(page, provider, logi
     expect(page.locator("#sign-in-error")).to_contain_text("not begun here")
 
     provider.sign_in(page, "di+billing")
-    expect(page.locator("#who")).to_have_text("di@example.com (stopper) limited to prod/billing")
+    expect(page.locator("#who")).to_have_text("di@example.com (stopper on prod/billing)")
     killcord_command("token", "revoke", "billing")
     expect(page.locator("#sign-in-error")).to_contain_text("has been revoked")
 

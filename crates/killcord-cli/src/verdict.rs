@@ -184,12 +184,13 @@ pub fn print(verdict: &Verdict, all_names: bool) {
     }
 }
 
-/// How it will come to be lifted, unless that is by any one operator.
+/// How it was lifted, or how it will be unless that is by any one operator.
 pub fn lifting(verdict: &Verdict) -> impl Iterator<Item = String> {
     let locked = verdict.locked.then(|| "locked: it takes two people to lift it".into());
     let timed = verdict.lifts_at.map(|at| format!("it lifts itself at about {at}"));
     let asked = verdict.asked.iter().map(|author| format!("its resume is asked for {author}"));
-    locked.into_iter().chain(timed).chain(asked)
+    let lifted = verdict.lifted_by.iter().map(|resume| format!("lifted at {}", Plain(resume)));
+    locked.into_iter().chain(timed).chain(asked).chain(lifted)
 }
 
 pub fn exit(verdict: &Verdict, allow_unmatched: bool) -> Exit {

@@ -45,8 +45,8 @@ function header({ token }, { data, error }) {
     el(
       "p.dim",
       { id: "who", title: token.expires_at && `Until ${time(token.expires_at)}` },
-      `${token.person ?? token.name} (${token.role}) `,
-      limit().length > 0 && badge("amber", `limited to ${limit().join(", ")}`),
+      `${token.person ?? token.name} (${token.roles ?? token.role}) `,
+      !token.roles && limit().length > 0 && badge("amber", `limited to ${limit().join(", ")}`),
     ),
     button("small.quiet", "Sign out", signOut),
   );

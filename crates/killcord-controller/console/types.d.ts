@@ -34,6 +34,7 @@ export interface Verdict extends Author {
   at: string;
   now: boolean;
   lifted: boolean;
+  lifted_by?: string;
   locked?: boolean;
   asked?: Author[];
   lifts_at?: string;
@@ -109,6 +110,7 @@ export interface LogLine extends Author {
   scope?: string;
   name?: string;
   role?: string;
+  roles?: string;
   ends?: string;
   targets?: string[];
   asked_by?: string[];
@@ -152,6 +154,13 @@ export interface Budget {
 }
 
 export interface Me {
-  token: { name: string; role: string; scopes: string[]; person?: string; expires_at?: string };
+  token: {
+    name: string;
+    role: string;
+    scopes: string[];
+    person?: string;
+    roles?: string;
+    expires_at?: string;
+  };
   may: Record<Deed, string[]>;
 }

@@ -11,7 +11,6 @@ use killcord_net::settings::{self, Credential, Secret, SettingError, Settings};
 use killcord_proto::api::{SignOnFinish, TokenInfo};
 use killcord_proto::base::ids::Digest;
 use killcord_proto::base::problem::Code;
-use killcord_proto::base::scope;
 use killcord_proto::base::text::Plain;
 use serde_json::json;
 
@@ -93,13 +92,10 @@ async fn await_person(
 }
 
 fn describe(token: &TokenInfo) -> String {
-    let (name, role) = (Plain(token.person.as_deref().unwrap_or_default()), token.role);
-    let within = match token.scopes.as_slice() {
-        [] => String::new(),
-        scopes => format!(" within {}", scope::list(scopes)),
-    };
+    let (name, roles) = (token.person.as_deref(), token.roles.as_deref());
+    let [name, roles] = [name, roles].map(|it| Plain(it.unwrap_or_default()));
     let until = token.expires_at.map(|at| format!(", until {at}")).unwrap_or_default();
-    format!("signed in as {name} ({role}{within}){until}")
+    format!("signed in as {name} ({roles}){until}")
 }
 
 /// It is kept if no controller could end it, so that the command can be repeated.

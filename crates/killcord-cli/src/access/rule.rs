@@ -1,8 +1,9 @@
 //! `killcord rule`.
 
-use killcord::Scope;
+use killcord::{Epoch, Scope};
 use killcord_client::Client;
-use killcord_proto::api::RuleRequest;
+use killcord_proto::api::{RuleRequest, StatusQuery};
+use killcord_proto::base::limits;
 
 use crate::args::{self, Rule, RuleTarget};
 use crate::exit::{Exit, Outcome};
@@ -18,9 +19,17 @@ fn name(target: &RuleTarget) -> String {
     verdict::scope(target.scope.as_ref().unwrap_or(&Scope::root())).into()
 }
 
+async fn timed_pauses(client: &Client) -> Vec<(Epoch, String)> {
+    let query = StatusQuery { limit: Some(limits::PAGE), ..Default::default() };
+    let stops = client.status(&query).await.map(|it| it.stops).unwrap_or_default();
+    let timed = stops.iter().filter(|it| it.lifts_at.is_some());
+    timed.map(|it| (it.epoch, verdict::title(it))).collect()
+}
+
 pub async fn rule(client: &Client, action: Rule, out: Output) -> Outcome {
     match action {
         Rule::Set(target) => {
+            let timed = timed_pauses(client).await;
             let (set, name) = (client.set_rule(&request(&target)).await?, name(&target));
             out.result(&set, || {
                 _ = output::line(match set.epoch {
@@ -28,6 +37,10 @@ pub async fn rule(client: &Client, action: Rule, out: Output) -> Outcome {
                     None => format!("the rule on {name} was already so"),
                 })
             });
+            let still_timed = timed_pauses(client).await;
+            for (_, title) in timed.iter().filter(|it| !still_timed.contains(it)) {
+                output::warning(format_args!("{title} will no longer lift itself"));
+            }
             if client.sign_on().await.is_ok_and(|it| it.provider.is_none()) {
                 output::warning(
                     "sign-on is not set up, so only an admin's `resume --override` can lift what the rule locks",

@@ -57,7 +57,11 @@ pub async fn token(client: &Client, action: Token, out: Output) -> Outcome {
                     if token.scopes.is_empty() { "all".into() } else { scope::list(&token.scopes) };
                 let allowed: String = token.allow.iter().map(|it| format!(" +{it}")).collect();
                 let rule = token.rule.iter().map(|rule| format!(" (for {rule})"));
-                let person = token.person.iter().map(|name| format!(" (for {name})"));
+                let person = token
+                    .person
+                    .iter()
+                    .zip(&token.roles)
+                    .map(|(name, roles)| format!(" (for {name}, as {roles})"));
                 let expiry = token.expires_at.iter().map(|at| format!(" (until {at})"));
                 [
                     token.name.to_string(),

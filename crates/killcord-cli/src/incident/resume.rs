@@ -119,6 +119,13 @@ pub async fn resume(client: &Client, args: Resume, out: Output) -> Outcome {
         ));
         output::hint(format_args!("`killcord resume --epoch {}` lifts that", restriction.epoch));
     }
+    if let Some(name) = args.worker.as_deref().filter(|_| covering.is_empty())
+        && is_held_by_scope(client, name).await
+    {
+        output::warning("a stop or pause on its scope still covers that worker");
+        output::hint(format_args!("`killcord status {}` shows it", output::quoted(name)));
+        return Ok(Exit::StillCovered);
+    }
     if covering.is_empty() && lifting.is_empty() && args.epoch.is_none() {
         show_nearest(client, &scope).await;
     } else if covering.is_empty() {
@@ -141,6 +148,13 @@ async fn in_force(client: &Client, mut query: StatusQuery) -> anyhow::Result<Vec
             return Ok(stops);
         }
     }
+}
+
+async fn is_held_by_scope(client: &Client, name: &str) -> bool {
+    let (find, limit) = (Some(name.into()), Some(limits::PAGE));
+    let status = client.status(&StatusQuery { find, limit, ..Default::default() }).await;
+    let workers = status.map(|it| it.workers).unwrap_or_default();
+    workers.iter().any(|it| it.name.eq_ignore_ascii_case(name) && it.held_by.is_some())
 }
 
 async fn mention_narrower(client: &Client, scope: &Scope) {

@@ -68,6 +68,7 @@ fn print(Receipt { account, key, .. }: &Receipt) {
     output::table(
         stop.into_iter()
             .chain(person)
+            .chain(verdict.lifted_by.iter().map(|resume| ("lifted", resume.clone())))
             .chain(activity)
             .chain(unconfirmed)
             .chain(forgotten)

@@ -1,8 +1,8 @@
-//! Timed pauses and expiring tokens, under a wall clock that is wrong.
+//! How pauses and tokens end: by themselves under a wrong wall clock, or not at all.
 
 use std::time::{Duration, Instant};
 
-use crate::support::{Lab, eventually};
+use crate::support::{ADMIN, Lab, eventually};
 
 #[test]
 fn a_restart_into_next_year_ends_nothing_early() {
@@ -40,7 +40,20 @@ fn terms_that_cannot_be_kept_are_refused_or_warned_of() {
     lab.kc("pause a --id same").exits(6);
     lab.kc("pause a --id same --lock").exits(6).complains("is not locked");
     lab.kc("pause a --id same --for 1h").exits(6).complains("has another end");
-    lab.kc("rule set --all").exits(0).complains("--override");
+    lab.kc("pause c --for 1h").exits(6);
+    lab.kc("rule set --all").exits(0).complains("--override").complains("on c will no longer lift");
     lab.kc("pause b --for 1h").exits(6).complains("will not lift itself");
     lab.kc("rule list").exits(0).prints("everything");
+}
+
+#[test]
+fn a_worker_that_is_held_both_by_name_and_by_scope_is_shown_so() {
+    let lab = Lab::new();
+    let (_worker, effects) = lab.worker("w1", "--scope prod/web");
+    lab.kc("pause --worker w1").exits(0);
+    let (_, found) = lab.http(ADMIN, "GET /v1/status?find=prod/web", "");
+    assert_eq!(found["stops"][0]["worker"], "w1");
+    lab.kc("pause prod").exits(0);
+    lab.kc("resume --worker w1 --yes").exits(7).complains("still covers that worker");
+    effects.assert_still();
 }

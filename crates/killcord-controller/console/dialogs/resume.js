@@ -20,7 +20,8 @@ const LISTED = 20;
  */
 export async function loadOthers({ epoch, scope, worker }, cancelled) {
   const about = worker ?? (scope === "*" ? null : scope);
-  const [covering, around] = await Promise.all([
+  const [all, covering, around] = await Promise.all([
+    getStatus({ limit: 2 }, cancelled),
     getStatus({ covering: scope, limit: LISTED }, cancelled),
     // A name that no worker has now may be no scope either.
     getStatus({ about, limit: LISTED }, cancelled).catch((error) =>
@@ -33,8 +34,24 @@ export async function loadOthers({ epoch, scope, worker }, cancelled) {
   return {
     whole: covering.stops.filter(isOther),
     parts: (around?.stops ?? []).filter((stop) => isOther(stop) && !isCovering(stop)),
+    elsewhere: all.stops.some(isOther),
     hasMore: !!(covering.stops_cursor || around?.stops_cursor),
   };
+}
+
+/** @param {Verdict} verdict */
+const isTrip = ({ by }) => by.startsWith("(budget ");
+
+/**
+ * Work has several scopes, such as its tool's and its tenant's, so any other stop may be on one.
+ * @param {Verdict} verdict
+ * @param {boolean} elsewhere
+ */
+function consequence(verdict, elsewhere) {
+  if (elsewhere)
+    return ". Others are in force elsewhere, and still hold any work that has their scopes too.";
+  if (isTrip(verdict)) return ".";
+  return verdict.kind === "pause" ? ", so its work goes on." : ", so new work may start there.";
 }
 
 /**
@@ -60,11 +77,9 @@ export function showOthers(verdict, others) {
     list(`${verdict.worker ? "All or part" : "Part"} of its work is still covered by:`, parts),
     others.hasMore && el("p.dim", "More are in force than are listed here."),
     isFree &&
-      el(
-        "p",
-        `No other stop or pause is on ${name}, so `,
-        verdict.kind === "pause" ? "its work goes on." : "new work may start there.",
-      ),
+      el("p", `No other stop or pause is on ${name}${consequence(verdict, others.elsewhere)}`),
+    isTrip(verdict) &&
+      el("p.warning", "While its budget is spent, work waits for the next window or for a reset."),
   ];
 }
 
@@ -116,7 +131,13 @@ function reviewResume(listed) {
           isReady: isOpen && isTyped && !!feed.data && !feed.error && isInForce(verdict),
           act: (values) => resume(verdict, values),
         },
-        el("p", "This lifts ", el("strong", title(verdict)), " ", verdictBadge(verdict)),
+        el(
+          "p",
+          isInForce(verdict) ? "This lifts " : "There is nothing left to lift: ",
+          el("strong", title(verdict)),
+          " ",
+          verdictBadge(verdict),
+        ),
         byline(verdict),
         el("p.dim", confirmed(verdict)),
         lifting(verdict),

@@ -136,6 +136,8 @@ export function reviewStop(first, target) {
         kind === "pause" &&
           field("Lift it by itself after", "lasts", {
             placeholder: "never, or such as 30m",
+            pattern: String.raw`\s*([\d.]+\s*[a-zA-Z]+\s*)+`,
+            title: "A time with its unit, such as 30m or 2h",
             disabled: !!entered().lock,
           }),
       );

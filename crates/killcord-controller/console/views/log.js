@@ -21,6 +21,7 @@ function headline({
   name,
   scope,
   role,
+  roles,
   ends,
 }) {
   if (verdict) return link(address(`stops/${verdict.epoch}`), title(verdict));
@@ -31,7 +32,7 @@ function headline({
   const subjects = [
     budget?.name ?? name,
     scope && scopeName(scope),
-    role,
+    roles ?? role,
     workers?.slice(0, 10).join(", "),
     ends && time(ends),
   ];

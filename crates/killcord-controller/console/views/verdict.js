@@ -124,6 +124,7 @@ function show(verdict) {
     el("p", says),
     isLifted(verdict) && live(`others ${epoch}`, others, (found) => showOthers(verdict, found)),
     byline(verdict),
+    !!verdict.lifted_by && el("p.dim", `Lifted at ${verdict.lifted_by}`),
     lifting(verdict),
     cells(verdict),
     verdict.troubles?.map((trouble) => el("p.error", trouble)),

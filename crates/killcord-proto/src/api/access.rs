@@ -80,6 +80,9 @@ pub struct TokenInfo {
     /// For a sign-in: whose it is.
     #[serde(default, skip_serializing_if = "is_default")]
     pub person: Option<Arc<str>>,
+    /// For a sign-in: each of its roles with its scopes, in words. `role` is the strongest of them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub roles: Option<String>,
     pub created_at: WallTime,
     #[serde(default, skip_serializing_if = "is_default")]
     pub expires_at: Option<WallTime>,
@@ -104,6 +107,7 @@ impl From<&Token> for TokenInfo {
             allow,
             rule,
             person,
+            roles: token.sign_in.as_ref().map(|sign_in| sign_in.describe_roles()),
             created_at,
             expires_at,
             overlap_until,

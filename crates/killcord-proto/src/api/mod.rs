@@ -133,6 +133,9 @@ pub struct Verdict {
     #[serde(default, skip_serializing_if = "is_default")]
     pub within: Vec<Scope>,
     pub lifted: bool,
+    /// The resume's line in the log. A list of verdicts leaves it out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lifted_by: Option<String>,
     /// Whether it overrides grace periods.
     pub now: bool,
     /// It is in force, and it takes two people to lift it.

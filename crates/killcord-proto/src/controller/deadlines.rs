@@ -90,13 +90,12 @@ impl Deadlines {
     fn warn_or_revoke(&mut self, draft: &mut Draft, id: TokenId) {
         let tokens = &draft.state.tokens;
         let token = tokens.get(id).expect("tokens are never deleted");
-        let mut expiry = token.expiry.expect("it has a timer");
+        let expiry = token.expiry.expect("it has a timer");
         if token.needs_warning() {
             let event =
                 Event::TokenExpiring { name: token.name.to_string(), ends: expiry.deadline.at };
             draft.record(event, Author::controller(""));
-            expiry.warned = true;
-            let warned = Token { expiry: Some(expiry), ..token.clone() };
+            let warned = Token { expiry: Some(expiry.warned_at(draft.clock)), ..token.clone() };
             draft.change(Change::Put(Row::Token(warned.into())));
         } else if !tokens.has_unlimited_admin_besides(id) {
             self.timers.set(Due::Token(id), draft.clock + SPARED_FOR);

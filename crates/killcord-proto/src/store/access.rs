@@ -139,7 +139,12 @@ impl Caller<'_> {
         let is_beyond = |scope: &&Scope| !self.token.reaches_with(permission, scope);
         let Some(beyond) = scopes.into_iter().find(is_beyond).map(named) else { return Ok(()) };
         let (who, own) = (self.who(), scope::list(&self.token.limit_on(permission)));
-        let why = format!("{who} is limited to {own}, which does not cover {beyond}");
+        let why = match self.token.sign_in {
+            Some(_) => {
+                format!("{who} may {} only within {own}, and not {beyond}", permission.words())
+            }
+            None => format!("{who} is limited to {own}, which does not cover {beyond}"),
+        };
         Err(Code::Forbidden.because(why))
     }
 

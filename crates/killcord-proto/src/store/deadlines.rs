@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::ids::Epoch;
+use crate::base::ids::{Epoch, TokenId};
 use crate::base::time::{BootTime, WallTime};
 
 /// It is due once both kinds of clock agree, or else once a fast boot clock cannot be the cause.
@@ -45,8 +45,17 @@ pub struct Lifting {
     pub epoch: Epoch,
     /// When a timed pause ends, or when the requests lapse.
     pub deadline: Deadline,
-    /// The records in which people asked for its resume. A timed pause has none.
-    pub requests: Vec<Epoch>,
+    /// A timed pause has none.
+    pub requests: Vec<Asking>,
+}
+
+/// One person's request for a resume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Asking {
+    pub record: Epoch,
+    /// The request ends with it, so revoking somebody takes their word back too.
+    pub sign_in: TokenId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -65,7 +74,18 @@ impl Expiry {
         Duration::from_millis(self.lifetime_ms)
     }
 
+    fn notice(&self) -> Duration {
+        (self.lifetime() / 4).min(Self::LONGEST_WARNING)
+    }
+
     pub(crate) fn warn_at(&self) -> BootTime {
-        self.deadline.earliest.before((self.lifetime() / 4).min(Self::LONGEST_WARNING))
+        self.deadline.earliest.before(self.notice())
+    }
+
+    /// A warning that comes late, as after an outage of the store, still leaves its whole notice.
+    pub(crate) fn warned_at(self, clock: BootTime) -> Self {
+        let earliest = self.deadline.earliest.max(clock + self.notice());
+        let latest = self.deadline.latest.max(earliest);
+        Self { deadline: Deadline { earliest, latest, ..self.deadline }, warned: true, ..self }
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::deadlines::Asking;
 use super::record::{Event, Record};
 use super::state::State;
 use crate::base::ids::{Digest, Epoch};
@@ -32,6 +33,15 @@ impl State {
             }
             _ => false,
         }
+    }
+
+    /// The requests to lift it that still stand.
+    pub(crate) fn requests(&self, epoch: Epoch) -> impl Iterator<Item = Asking> {
+        let stands = |asking: &Asking| {
+            let sign_in = self.tokens.get(asking.sign_in);
+            sign_in.is_some_and(|it| !it.revoked && !self.tokens.has_lost_a_role(it))
+        };
+        self.liftings.get(&epoch).into_iter().flat_map(|it| &it.requests).copied().filter(stands)
     }
 
     /// Any worker may come to have a name, so a stop by name is wherever its sender could reach.

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::base::ids::TokenId;
 use crate::base::role::{Permission, Privilege, Role};
-use crate::base::scope::Scope;
+use crate::base::scope::{self, Scope};
 use crate::base::{limits, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -44,6 +44,16 @@ pub struct ScopedRole {
 }
 
 impl SignIn {
+    /// Such as `viewer, and operator on prod/billing`.
+    pub(crate) fn describe_roles(&self) -> String {
+        let described = self.roles.iter().map(|it| match it.scopes.contains(&Scope::root()) {
+            true => it.role.to_string(),
+            false => format!("{} on {}", it.role, scope::list(&it.scopes)),
+        });
+        let all = Vec::from_iter(described).join(", and ");
+        text::cut(&all, limits::REASON_BYTES).into()
+    }
+
     pub(crate) fn scopes_for(&self, permission: Permission) -> impl Iterator<Item = &Scope> {
         let able = self.roles.iter().filter(move |it| it.role.may_with(&it.allow, permission));
         able.flat_map(|it| &it.scopes)

@@ -71,8 +71,7 @@ pub enum Event {
     },
     SignedIn {
         token: String,
-        role: Role,
-        scopes: Vec<Scope>,
+        roles: String,
     },
     TokenExpiring {
         name: String,
@@ -201,10 +200,6 @@ impl Event {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let on = |scopes: &[Scope]| match scopes {
-            [] => String::new(),
-            _ => format!(" on {}", scope::list(scopes)),
-        };
         let span = |ms: &u64| format_duration(Duration::from_millis(*ms));
         f.write_str(&match self {
             Self::Stop { worker: Some(worker), .. } => format!("stop the worker {}", worker.name),
@@ -220,12 +215,16 @@ impl fmt::Display for Event {
             }
             Self::RuleSet { scope } => format!("set the rule that two people resume {scope}"),
             Self::RuleRemoved { scope } => format!("remove the rule on {scope}"),
-            Self::SignedIn { token, role, scopes } => {
-                format!("sign in as {role}{}, with the token {token}", on(scopes))
+            Self::SignedIn { token, roles } => {
+                format!("sign in as {roles}, with the token {token}")
             }
             Self::TokenExpiring { name, ends } => format!("the token {name} expires at {ends}"),
             Self::TokenCreated { name, role, scopes, allow, rule, .. } => {
-                let on = on(scopes);
+                let on = if scopes.is_empty() {
+                    String::new()
+                } else {
+                    format!(" on {}", scope::list(scopes))
+                };
                 let allowed: String = allow.iter().map(|it| format!(", allowing {it}")).collect();
                 let whom = rule.as_ref().map(|rule| format!(" for {rule}")).unwrap_or_default();
                 format!("create token {name} ({role}{on}{allowed}){whom}")

@@ -116,6 +116,19 @@ fn an_expiry_is_warned_of_and_a_rotation_puts_it_off() {
 }
 
 #[test]
+fn a_warning_that_is_late_still_gives_its_notice() {
+    let mut fleet = Fleet::running(&[]);
+    create_for_an_hour(&mut fleet, "fleet", Role::Worker);
+    fleet.hold_back(is_write);
+    fleet.pass(2 * HOUR);
+    fleet.release();
+    fleet.pass(HOUR / 4 - LEASE);
+    assert!(is_valid(&fleet, "fleet") && !warnings(&fleet, "admin").is_empty());
+    fleet.pass(2 * LEASE);
+    assert!(!is_valid(&fleet, "fleet"));
+}
+
+#[test]
 fn the_last_admin_token_never_expires() {
     let mut fleet = Fleet::running(&[]);
     ["one", "two"].into_iter().for_each(|name| create_for_an_hour(&mut fleet, name, Role::Admin));

@@ -81,6 +81,26 @@ fn a_request_is_for_its_own_epochs_and_lapses() {
 }
 
 #[test]
+fn a_request_ends_with_the_sign_in_that_made_it() {
+    let mut fleet = ana_and_ben();
+    let stop = locked_stop(&mut fleet, "prod");
+    assert!(!lifts(&mut fleet, "ana", &[stop]));
+    fleet.record(Command::RevokeToken { name: token_of(&fleet, "ana") });
+    assert!(fleet.report(stop).asked.is_empty() && !lifts(&mut fleet, "ben", &[stop]));
+    sign_in(&mut fleet, "cy", "cy", &[ON_CALL]);
+    assert!(lifts(&mut fleet, "cy", &[stop]));
+    assert!(fleet.report(stop).lifted_by.unwrap().contains("as ben asked, by cy"));
+}
+
+#[test]
+fn an_admin_with_scopes_sets_no_rule() {
+    let mut fleet = ana_and_ben();
+    fleet.create_token("team", Role::Admin, &["prod"]);
+    let refused = fleet.command("team", Command::SetRule { scope: scope("prod/a") });
+    assert_eq!(refused.unwrap_err().code, Code::Forbidden);
+}
+
+#[test]
 fn a_rule_locks_what_overlaps_it_and_removing_it_unlocks_nothing() {
     let mut fleet = ana_and_ben();
     let earlier = fleet.stop("prod/billing/a");
@@ -126,6 +146,8 @@ fn each_of_a_persons_roles_holds_only_in_its_own_scopes() {
     fleet.record(people::group("prod", Role::Stopper, &["prod"]));
     fleet.record(people::group("staff", Role::Viewer, &[]));
     sign_in(&mut fleet, "cy", "cy", &["staff", "billing", "prod"]);
+    let shown = fleet.read("cy", |reader| reader.whoami(None)).unwrap().token.roles.unwrap();
+    assert_eq!(shown, "operator on prod/billing, and stopper on prod, and viewer");
     for (on, may_stop, may_resume) in
         [("prod/billing", true, true), ("prod/search", true, false), ("dev", false, false)]
     {
@@ -152,6 +174,8 @@ fn a_sign_in_ends_with_its_time_its_role_or_its_holders_word() {
     fleet.record(people::group("other", Role::Operator, &[]));
     sign_in(&mut fleet, "cy", "cy", &["other"]);
     fleet.record(Command::RevokeToken { name: "other".into() });
+    let listed = fleet.read("admin", |reader| reader.tokens()).unwrap();
+    assert!(listed.iter().all(|token| token.person.as_deref() != Some("cy")));
     let bens = Command::RevokeToken { name: token_of(&fleet, "ben") };
     assert!(fleet.command("ana", bens.clone()).is_err() && fleet.command("ben", bens).is_ok());
     fleet.pass(SIGN_IN_LASTS - LEASE);

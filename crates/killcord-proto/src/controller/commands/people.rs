@@ -62,7 +62,7 @@ pub(super) fn sign_in(
     let sign_in = SignIn { name: name.clone(), person: person.clone(), roles };
     let scopes = crate::store::tokens::as_limit(sign_in.scopes_for(Permission::View));
 
-    let event = Event::SignedIn { token: token_name.clone(), role, scopes: scopes.clone() };
+    let event = Event::SignedIn { token: token_name.clone(), roles: sign_in.describe_roles() };
     let epoch = draft.record(event, Author { by: name, person: Some(person), ..author });
     let token = Token {
         allow,
@@ -87,13 +87,14 @@ fn require_room(state: &State, person: &Person) -> Result<(), Problem> {
     Ok(())
 }
 
+/// A rule also locks the stops above it, so an admin with scopes could reach beyond them.
 pub(super) fn set_rule(
     draft: &mut Draft,
     caller: Caller,
     scope: &Scope,
     author: Author,
 ) -> Result<Decision, Problem> {
-    caller.require_on(Permission::Administer, [scope])?;
+    caller.require_on(Permission::Administer, [&Scope::root()])?;
     let (rules, most) = (&draft.state.resume_rules, limits::RESUME_RULES);
     let oldest_in_force = draft.state.ledger.in_force().iter().next();
     let locks_nothing = |rule: &&ResumeRule| {
@@ -123,7 +124,7 @@ pub(super) fn remove_rule(
     scope: &Scope,
     author: Author,
 ) -> Result<Decision, Problem> {
-    caller.require_on(Permission::Administer, [scope])?;
+    caller.require_on(Permission::Administer, [&Scope::root()])?;
     let rule = draft.state.resume_rules.get(&ResumeRule::id(scope));
     if rule.is_none_or(|rule| rule.removed_in.is_some()) {
         return Err(Code::NotFound

@@ -16,7 +16,7 @@ use crate::base::{limits, text};
 use crate::controller::draft::Draft;
 use crate::controller::lanes;
 use crate::store::access::Caller;
-use crate::store::deadlines::Lifting;
+use crate::store::deadlines::{Asking, Lifting};
 use crate::store::ledger::no_restriction_at;
 use crate::store::record::{Author, Event, Record};
 use crate::store::rows::{Change, Key, Row};
@@ -63,7 +63,7 @@ pub(super) fn resume(
     if !locked.is_empty() && !overrides {
         match others_who_asked(state, &locked, &author) {
             Some(others) => asked_by = others,
-            None => return Ok(ask(draft, &locked, author)),
+            None => return Ok(ask(draft, &locked, caller, author)),
         }
     }
 
@@ -109,9 +109,8 @@ fn require_standing(locked: &[Epoch], overrides: bool, author: &Author) -> Resul
 /// Their names, if somebody else has asked for each of these very epochs.
 fn others_who_asked(state: &State, locked: &[Epoch], author: &Author) -> Option<Vec<Arc<str>>> {
     let mut cursor = state.ledger.cursor();
-    let other = |epoch| {
-        let requests = state.liftings.get(epoch)?.requests.iter();
-        let mut askers = requests.filter_map(|request| cursor.get(*request));
+    let other = |epoch: &Epoch| {
+        let mut askers = state.requests(*epoch).filter_map(|it| cursor.get(it.record));
         Some(askers.find(|it| !it.record.author.is_same_person(author))?.record.author.by.clone())
     };
     let names: BTreeSet<_> = locked.iter().map(other).collect::<Option<_>>()?;
@@ -119,12 +118,14 @@ fn others_who_asked(state: &State, locked: &[Epoch], author: &Author) -> Option<
 }
 
 /// Two who have asked are enough for anybody to be the other of a pair.
-fn ask(draft: &mut Draft, locked: &[Epoch], author: Author) -> Decision {
+fn ask(draft: &mut Draft, locked: &[Epoch], caller: Caller, author: Author) -> Decision {
     let (state, mut cursor) = (draft.state, draft.state.ledger.cursor());
-    let earlier = |epoch: &Epoch| state.liftings.get(epoch).map_or(&[][..], |it| &it.requests);
-    let is_new = |epoch: &&Epoch| match earlier(epoch) {
+    let earlier = |epoch: &Epoch| Vec::from_iter(state.requests(*epoch));
+    let is_new = |epoch: &&Epoch| match earlier(epoch)[..] {
         [] => true,
-        [only] => cursor.get(*only).is_some_and(|it| !it.record.author.is_same_person(&author)),
+        [only] => {
+            cursor.get(only.record).is_some_and(|it| !it.record.author.is_same_person(&author))
+        }
         _ => false,
     };
     let new = Vec::from_iter(locked.iter().filter(is_new));
@@ -137,13 +138,14 @@ fn ask(draft: &mut Draft, locked: &[Epoch], author: Author) -> Decision {
     if new.is_empty() {
         return Decision::AlreadySo(waiting);
     }
-    let request = draft.record(Event::ResumeAsked { lifts: locked.into() }, author);
+    let record = draft.record(Event::ResumeAsked { lifts: locked.into() }, author);
     let lapses = draft.deadline(limits::REQUEST_LASTS);
     for epoch in new {
         // A second request does not keep the first alive.
-        let first = state.liftings.get(epoch).filter(|it| !it.requests.is_empty());
+        let mut requests = earlier(epoch);
+        let first = state.liftings.get(epoch).filter(|_| !requests.is_empty());
         let deadline = first.map_or(lapses, |it| it.deadline);
-        let requests = [earlier(epoch), &[request]].concat();
+        requests.push(Asking { record, sign_in: caller.token.id });
         draft.claimed.insert(*epoch);
         draft.change(Change::Put(Row::Lifting(Lifting { epoch: *epoch, deadline, requests })));
     }

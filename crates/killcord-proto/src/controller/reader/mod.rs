@@ -190,7 +190,8 @@ impl<'a> Reader<'a> {
             let reaches = |scope| own.reaches_with(Permission::Administer, scope);
             reaches(&root) || (!token.scopes.is_empty() && token.scopes.iter().all(reaches))
         };
-        Ok(self.state.tokens.valid().filter(within).map(TokenInfo::from).collect())
+        let usable = self.state.tokens.valid().filter(|it| !self.state.tokens.has_lost_a_role(it));
+        Ok(usable.filter(within).map(TokenInfo::from).collect())
     }
 
     pub fn issuers(&self) -> Result<Vec<Issuer>, Problem> {

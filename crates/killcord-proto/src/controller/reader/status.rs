@@ -13,6 +13,7 @@ use crate::base::restriction::RestrictionKind;
 use crate::base::role::Permission;
 use crate::base::scope::Scope;
 use crate::base::set::{Epochs, Serials};
+use crate::store::record::Record;
 use crate::store::roster::{Entry, Presence, Roster};
 
 use super::search::Search;
@@ -57,16 +58,20 @@ impl Reader<'_> {
         let most = if search.is_empty() { size } else { limits::RECORDS_SEARCHED };
         let (searched, search_cursor) = page(unread, most, |epoch| *epoch);
         let mut records = state.ledger.cursor();
+        let all: Serials = workers().map(|entry| entry.serial).collect();
+        let is_found = |record: &Record| {
+            let by_name = record.restricted_scope().zip(record.named());
+            let reached = by_name.map(|(scope, named)| state.roster.reached_by(scope, Some(named)));
+            search.finds_record(record) || reached.is_some_and(|it| it.overlaps(&all))
+        };
         let found = searched.into_iter().filter(|epoch| {
-            search.is_empty()
-                || records.get(*epoch).is_some_and(|it| search.finds_record(&it.record))
+            search.is_empty() || records.get(*epoch).is_some_and(|it| is_found(&it.record))
         });
         let (epochs, stops_cursor) = page(found, size, |epoch| *epoch);
         let worker = |entry| WorkerStatus {
             held_by: query.find.as_ref().and_then(|_| self.what_holds(entry)),
             ..worker_status(&state.roster, entry)
         };
-        let all: Serials = workers().map(|entry| entry.serial).collect();
         let verdict = |epoch| {
             self.render(epoch, limits::NAMES_PER_LISTED_VERDICT)
                 .filter(|it| self.sees(epoch, &it.scope))

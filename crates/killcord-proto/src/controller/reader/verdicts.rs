@@ -29,6 +29,7 @@ impl Reader<'_> {
             near.scopes = scope::nearest(&verdict.scope, known);
             verdict.near = Some(near);
         }
+        verdict.lifted_by = self.what_lifted(&verdict);
         if verdict.matched_nothing() {
             verdict.warnings.push(Verdict::MATCHED_NOTHING.into());
         }
@@ -48,6 +49,7 @@ impl Reader<'_> {
             Permission::View,
             &self.state.ledger.audience(epoch, &verdict.scope),
         )?;
+        verdict.lifted_by = self.what_lifted(&verdict);
         verdict.ledger = self.state.ledger.id_at(epoch).unwrap_or(verdict.ledger);
         Ok(Unsigned {
             killcord_receipt: attest::FORMAT,
@@ -57,6 +59,13 @@ impl Reader<'_> {
             issued_at: self.now.wall,
             activity: None,
         })
+    }
+
+    fn what_lifted(&self, Verdict { epoch, scope, lifted, .. }: &Verdict) -> Option<String> {
+        let mut records = lifted.then(|| self.state.ledger.cursor())?;
+        let later = self.state.ledger.on(scope.as_str()).skip_while(|it| it <= epoch);
+        let mut later = later.take(limits::RECORDS_SEARCHED).filter_map(|it| records.get(it));
+        later.find(|it| it.record.lifts().contains(epoch)).map(|it| it.record.summary())
     }
 
     pub(super) fn render(&self, epoch: Epoch, most_names: usize) -> Option<Verdict> {
@@ -107,7 +116,6 @@ impl Reader<'_> {
             observers_since = (&covered - &verdict.observers).len();
         }
         let (locked, lifting) = (in_force && state.is_locked(&record), state.liftings.get(&epoch));
-        let requests = lifting.iter().flat_map(|it| &it.requests);
         let reported = verdict.reported_state();
         let awaited = &verdict.waiting | &verdict.draining;
         let last_lease = self.clocks.leases_end(epoch, &awaited, &state.roster).next_back();
@@ -128,7 +136,11 @@ impl Reader<'_> {
             troubles: verdict.troubles.iter().filter(|_| sees_all).cloned().collect(),
             now: matches!(record.event, Event::Stop { skip_grace: true, .. }),
             locked,
-            asked: requests.filter_map(|it| Some(state.ledger.get(*it)?.author.clone())).collect(),
+            lifted_by: None,
+            asked: state
+                .requests(epoch)
+                .filter_map(|it| Some(state.ledger.get(it.record)?.author.clone()))
+                .collect(),
             lifts_at: lifting
                 .filter(|_| !locked)
                 .map(|it| self.now.wall.after(it.deadline.earliest.since(self.clock))),
