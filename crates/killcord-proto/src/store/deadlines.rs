@@ -82,7 +82,7 @@ impl Expiry {
         self.deadline.earliest.before(self.notice())
     }
 
-    /// A warning that comes late, as after an outage of the store, still leaves its whole notice.
+    /// A warning that comes late, as from a host that was suspended, still leaves its whole notice.
     pub(crate) fn warned_at(self, clock: BootTime) -> Self {
         let earliest = self.deadline.earliest.max(clock + self.notice());
         let latest = self.deadline.latest.max(earliest);

@@ -119,9 +119,8 @@ fn an_expiry_is_warned_of_and_a_rotation_puts_it_off() {
 fn a_warning_that_is_late_still_gives_its_notice() {
     let mut fleet = Fleet::running(&[]);
     create_for_an_hour(&mut fleet, "fleet", Role::Worker);
-    fleet.hold_back(is_write);
-    fleet.pass(2 * HOUR);
-    fleet.release();
+    // The controller's host is suspended.
+    fleet.world.now += 2 * HOUR;
     fleet.pass(HOUR / 4 - LEASE);
     assert!(is_valid(&fleet, "fleet") && !warnings(&fleet, "admin").is_empty());
     fleet.pass(2 * LEASE);
