@@ -1,7 +1,7 @@
 FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --profile dist && scripts/image-root target/dist/killcord /image
+RUN cargo build --locked --profile dist --features kubernetes && scripts/image-root target/dist/killcord /image
 
 # The executable and its libraries, with no shell.
 FROM scratch

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import os
 import subprocess
 import threading
 import time
@@ -10,7 +11,7 @@ import time
 from hosts import ETCD, REPOSITORY, WORK, until
 
 LEASE = 5
-CHART = REPOSITORY / "deploy/helm/killcord"
+CHART = os.environ.get("CHART", REPOSITORY / "deploy/helm/killcord")
 ON_ETCD = ["--set", f"etcd.urls={{{ETCD}}}"]
 # Each line names the run of the process that wrote it.
 LOOP = (

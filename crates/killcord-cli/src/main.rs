@@ -10,6 +10,8 @@ mod inspect;
 mod notify;
 mod output;
 mod processes;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod static_names;
 mod store;
 mod verdict;
 
@@ -27,10 +29,12 @@ use crate::exit::{Exit, Outcome};
 use crate::incident::{drill, dry_run, forget, resume, stop};
 use crate::inspect::{doctor, log, receipt, status, top};
 use crate::output::Output;
-use crate::processes::{cluster, gateway, run, serve};
+use crate::processes::{gateway, run, serve};
 use crate::store::{backup, migrate, recover, upgrade};
 
 fn main() -> ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    static_names::use_only_files_and_dns();
     killcord_supervisor::become_keeper_if_asked();
     if let Some(signal) = killcord_guard::roles::last_goodbye::say_if_asked() {
         killcord_supervisor::exit_like(ExitStatus::from_raw(signal));
@@ -50,8 +54,10 @@ fn dispatch(command: Command, out: Output) -> Outcome {
             gateway::gateway(client, args, out).await
         }),
         Command::Run(args) => run::run(args),
-        Command::Node(args) => cluster::node(args),
-        Command::Cluster(part) => block_on(cluster::play(part)),
+        #[cfg(feature = "kubernetes")]
+        Command::Node(args) => processes::cluster::node(args),
+        #[cfg(feature = "kubernetes")]
+        Command::Cluster(part) => block_on(processes::cluster::play(part)),
         Command::Restore(args) => block_on(recover::restore(args, out)),
         Command::Migrate(args) => block_on(migrate::migrate(args, out)),
         Command::Token(Token::ResetAdmin(args)) => block_on(reset_admin::reset_admin(args, out)),

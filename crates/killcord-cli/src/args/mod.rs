@@ -1,6 +1,7 @@
 //! The list of commands, and the options that several of them share.
 
 mod budget;
+#[cfg(feature = "kubernetes")]
 mod cluster;
 mod fleet;
 mod guards;
@@ -20,6 +21,7 @@ use killcord_proto::base::time::{self, format_duration, parse_duration};
 use killcord_proto::base::{limits, text, ticket};
 
 pub use self::budget::{Budget, SetBudget};
+#[cfg(feature = "kubernetes")]
 pub use self::cluster::{Cluster, Node};
 pub use self::fleet::{Drill, Forget, Log, Restrict, Resume, Status, Top};
 pub use self::guards::{Gateway, Run};
@@ -84,6 +86,7 @@ pub enum Command {
     /// Stand in front of model APIs and MCP servers, holding their keys
     Gateway(Gateway),
     /// Guard the pods of a Kubernetes node; the Helm chart runs this
+    #[cfg(feature = "kubernetes")]
     Node(Node),
     /// End all work in a scope, and prove it
     #[command(after_help = RESTRICT_STATUSES)]
@@ -183,6 +186,7 @@ pub enum Command {
     #[command(subcommand, hide = true)]
     DemoPart(Part),
     #[command(subcommand, hide = true)]
+    #[cfg(feature = "kubernetes")]
     Cluster(Cluster),
 }
 
