@@ -53,6 +53,10 @@ impl WorkerConnection {
         self.most_unsent.store(MOST_UNSENT + 3 * limits::ENTRIES_PER_CONNECTION, Ordering::Relaxed);
     }
 
+    fn carries_bundles(&self) -> bool {
+        self.most_unsent.load(Ordering::Relaxed) > MOST_UNSENT
+    }
+
     /// For the line's own task. It reads nothing from a worker that is not reading.
     pub fn poll_receive(&self, cx: &mut Context) -> Poll<Result<Frame, Ended>> {
         let mut state = self.state.lock();
@@ -129,7 +133,14 @@ impl WorkerConnection {
             return task.wake_by_ref();
         };
         self.unsent.fetch_sub(1, Ordering::Relaxed);
-        let sent = socket.send(&mut Context::from_waker(task), encoder.encode(message));
+        let (cx, frame) = (&mut Context::from_waker(task), encoder.encode(message));
+        // The line's own task runs next, and sends all of a bundle's replies in one system call.
+        let sent = if self.carries_bundles() {
+            task.wake_by_ref();
+            socket.gather(cx, frame)
+        } else {
+            socket.send(cx, frame)
+        };
         if !matches!(sent, Poll::Ready(Ok(()))) {
             *blocked = Some(Box::pin(sleep(SEND_TIMEOUT)));
             task.wake_by_ref();

@@ -89,10 +89,15 @@ impl Socket {
 
     /// Takes the frame whatever it returns. If that is `Pending`, [`Socket::poll_flush`] sends the rest.
     pub fn send(&mut self, cx: &mut Context, frame: String) -> Poll<Result<(), Ended>> {
+        ready!(self.gather(cx, frame))?;
+        self.poll_flush(cx)
+    }
+
+    /// The same, but the frame may wait for a [`Socket::poll_flush`], and share its system call.
+    pub fn gather(&mut self, cx: &mut Context, frame: String) -> Poll<Result<(), Ended>> {
         self.unflushed = true;
         let mut stream = Polled(&mut self.transport, cx);
-        ready!(unless_blocked(self.protocol.write(&mut stream, Message::text(frame))))?;
-        self.poll_flush(cx)
+        unless_blocked(self.protocol.write(&mut stream, Message::text(frame))).map_err(Ended::from)
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Ended>> {

@@ -103,8 +103,11 @@ fn bedrocks_model(path: &str) -> Option<String> {
 
 /// Input that may be written to a cache is reserved at that price, which is higher.
 fn most_input(body: &[u8]) -> Usage {
-    let words = body.split(|byte| b" \"".contains(byte));
-    let bytes: usize = words.map(|word| word.len().min(LONGEST_WORD) + 1).sum();
+    let words = body.split(|byte| matches!(byte, b' ' | b'"'));
+    let bytes: usize = match body.len() {
+        short @ ..=LONGEST_WORD => short + 1,
+        _ => words.map(|word| word.len().min(LONGEST_WORD) + 1).sum(),
+    };
     let (tokens, has) = (bytes.div_ceil(BYTES_PER_TOKEN) as u64, |text: &str| {
         memmem::find(body, text.as_bytes()).is_some()
     });

@@ -29,43 +29,43 @@ impl Usage {
     }
 
     /// No two of the services use one name for different things, so one reading serves them all.
-    fn of(reported: &Value) -> Self {
-        let sum = |paths: &[&str]| {
-            paths
-                .iter()
-                .filter_map(|path| reported.pointer(path)?.as_u64())
-                .fold(0, u64::saturating_add)
+    fn of(reported: &Map<String, Value>) -> Self {
+        // `Value::pointer` would allocate for each step of each of these paths.
+        let figure = |path: &&str| match path.bytes().position(|byte| byte == b'/') {
+            Some(slash) => reported.get(&path[..slash])?.get(&path[slash + 1..])?.as_u64(),
+            None => reported.get(*path)?.as_u64(),
         };
+        let sum = |paths: &[&str]| paths.iter().filter_map(figure).fold(0, u64::saturating_add);
         let either = |paths: [&str; 2]| sum(&paths[..1]).max(sum(&paths[1..]));
         // OpenAI and Gemini count cached tokens inside the input, and Anthropic beside it.
         let read_inside =
-            either(["/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens"])
-                .max(either(["/cachedContentTokenCount", "/total_cached_tokens"]));
+            either(["prompt_tokens_details/cached_tokens", "input_tokens_details/cached_tokens"])
+                .max(either(["cachedContentTokenCount", "total_cached_tokens"]));
         let written_inside = either([
-            "/prompt_tokens_details/cache_write_tokens",
-            "/input_tokens_details/cache_write_tokens",
+            "prompt_tokens_details/cache_write_tokens",
+            "input_tokens_details/cache_write_tokens",
         ]);
-        let input = either(["/prompt_tokens", "/input_tokens"])
-            .max(sum(&["/promptTokenCount", "/toolUsePromptTokenCount"]))
-            .max(sum(&["/total_input_tokens", "/total_tool_use_tokens"]))
-            .max(either(["/inputTokens", "/inputTokenCount"]));
-        let cache_write_1h = sum(&["/cache_creation/ephemeral_1h_input_tokens"]);
+        let input = either(["prompt_tokens", "input_tokens"])
+            .max(sum(&["promptTokenCount", "toolUsePromptTokenCount"]))
+            .max(sum(&["total_input_tokens", "total_tool_use_tokens"]))
+            .max(either(["inputTokens", "inputTokenCount"]));
+        let cache_write_1h = sum(&["cache_creation/ephemeral_1h_input_tokens"]);
         // Some services that speak OpenAI's language leave reasoning out of all but the total.
         let beyond_prompt =
-            if input > 0 { sum(&["/total_tokens"]).saturating_sub(input) } else { 0 };
+            if input > 0 { sum(&["total_tokens"]).saturating_sub(input) } else { 0 };
         Self {
             input: input.saturating_sub(read_inside).saturating_sub(written_inside),
             cache_read: read_inside
-                .max(either(["/cache_read_input_tokens", "/cacheReadInputTokens"])),
+                .max(either(["cache_read_input_tokens", "cacheReadInputTokens"])),
             cache_write: written_inside.max(
-                either(["/cache_creation_input_tokens", "/cacheWriteInputTokens"])
+                either(["cache_creation_input_tokens", "cacheWriteInputTokens"])
                     .saturating_sub(cache_write_1h),
             ),
             cache_write_1h,
-            output: either(["/completion_tokens", "/output_tokens"])
-                .max(sum(&["/candidatesTokenCount", "/thoughtsTokenCount"]))
-                .max(either(["/outputTokens", "/outputTokenCount"]))
-                .max(sum(&["/total_output_tokens", "/total_thought_tokens"]))
+            output: either(["completion_tokens", "output_tokens"])
+                .max(sum(&["candidatesTokenCount", "thoughtsTokenCount"]))
+                .max(either(["outputTokens", "outputTokenCount"]))
+                .max(sum(&["total_output_tokens", "total_thought_tokens"]))
                 .max(beyond_prompt),
         }
     }
@@ -178,19 +178,24 @@ impl Reading {
 
     /// Where `InvokeModel` reports for a reply that is not streamed.
     pub fn take_headers(&mut self, headers: &HeaderMap) {
-        let counts = ["input", "output"].into_iter().filter_map(|kind| {
-            let count = headers.get(format!("x-amzn-bedrock-{kind}-token-count"))?;
-            Some((format!("{kind}Tokens"), count.to_str().ok()?.parse::<u64>().ok()?.into()))
-        });
-        self.note(None, Some(counts.collect()));
+        const HEADERS: [(&str, &str); 2] = [
+            ("x-amzn-bedrock-input-token-count", "inputTokens"),
+            ("x-amzn-bedrock-output-token-count", "outputTokens"),
+        ];
+        let counts = Map::from_iter(HEADERS.into_iter().filter_map(|(header, name)| {
+            Some((name.into(), headers.get(header)?.to_str().ok()?.parse::<u64>().ok()?.into()))
+        }));
+        self.note(None, Some(counts).filter(|counts| !counts.is_empty()));
     }
 
     /// Gemini streams a list, unless it is asked for events.
     pub fn take_whole(&mut self, json: &[u8]) {
-        match serde_json::from_slice::<Vec<&RawValue>>(json) {
-            Ok(pieces) => pieces.iter().for_each(|piece| _ = self.take(piece.get().as_bytes())),
-            Err(_) => _ = self.take(json),
+        if !json.trim_ascii_start().starts_with(b"[") {
+            self.take(json);
+            return;
         }
+        let pieces: Vec<&RawValue> = serde_json::from_slice(json).unwrap_or_default();
+        pieces.iter().for_each(|piece| _ = self.take(piece.get().as_bytes()));
     }
 
     /// Figures are cumulative, so each takes the place of the last that had its name.
@@ -200,7 +205,7 @@ impl Reading {
         }
         if let Some(usage) = usage {
             self.reported.extend(usage.into_iter().filter(|(_, figure)| !figure.is_null()));
-            let usage = Usage::of(&Value::Object(self.reported.clone()));
+            let usage = Usage::of(&self.reported);
             self.usage = Some(usage).filter(|usage| usage.tokens() > 0);
         }
     }

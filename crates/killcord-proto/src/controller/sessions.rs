@@ -61,6 +61,8 @@ pub(super) struct Session {
     pub parked: Option<Fresh<PendingRenewal>>,
     /// The entry that it last renewed, and that entry's lease.
     serves: Option<(Serial, Duration)>,
+    /// Its timer may be earlier, and is moved on only when it comes due: one in five renewals pays for that.
+    silent_at: BootTime,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,6 +98,7 @@ impl Sessions {
             is_catching_up: false,
             parked: None,
             serves: None,
+            silent_at: now + FIRST_RENEWAL_TIMEOUT,
         };
         self.sessions.insert(connection, session);
         self.silences.set(connection, now + FIRST_RENEWAL_TIMEOUT);
@@ -141,14 +144,16 @@ impl Sessions {
     pub fn heard_on(&mut self, connection: ConnectionId, now: BootTime) -> Option<&mut Session> {
         let session = self.sessions.get_mut(&connection)?;
         if let Some((_, lease)) = session.serves {
-            self.silences.set(connection, now + lease);
+            session.silent_at = now + lease;
         }
         Some(session)
     }
 
     pub fn subscribe(&mut self, serial: Serial, new: Subscription, lease: Duration, now: BootTime) {
         let Some(session) = self.sessions.get_mut(&new.connection) else { return };
-        self.silences.set(new.connection, now + lease);
+        if now + lease < std::mem::replace(&mut session.silent_at, now + lease) {
+            self.silences.set(new.connection, now + lease);
+        }
         if let Some((former, _)) = session.serves.replace((serial, lease))
             && former != serial
         {
@@ -204,6 +209,7 @@ impl Sessions {
         if session.queued == 0 && !session.is_catching_up {
             return self.remove(connection);
         }
+        session.silent_at = now + FIRST_RENEWAL_TIMEOUT;
         if let Some((serial, _)) = session.serves.take() {
             self.unsubscribe(serial, connection);
         }
@@ -214,8 +220,11 @@ impl Sessions {
     pub fn remove_silent(&mut self, now: BootTime) -> Option<ConnectionId> {
         loop {
             let silent = self.silences.due(now).next()?;
+            let silent_at = self.sessions[&silent].silent_at;
             let mut bundled = self.sessions.range(silent.all_bundled());
-            if silent.bundled.is_some() {
+            if now < silent_at {
+                self.silences.set(silent, silent_at);
+            } else if silent.bundled.is_some() {
                 self.end_bundled(silent, now);
             } else if bundled.any(|(_, session)| session.serves.is_some()) {
                 self.silences.set(silent, now + FIRST_RENEWAL_TIMEOUT);
