@@ -148,9 +148,10 @@ pub async fn measure(report: &mut Report, effort: Effort) -> anyhow::Result<()> 
         1.0,
     );
     report.target(
-        "an empty action from Python, in ns",
-        medians["Killcord: an empty action"],
-        1000.0,
+        "an empty Python action, over a block under nullcontext",
+        medians["Killcord: an empty action"]
+            / medians["an empty block under contextlib.nullcontext"],
+        1.0,
     );
     Ok(())
 }

@@ -7,6 +7,7 @@ mod fleet;
 mod gateway;
 mod leak;
 mod load;
+mod nodes;
 mod peers;
 mod process;
 mod report;
@@ -36,6 +37,8 @@ enum Suite {
     Leak,
     /// A controller with 10,000 workers
     Scale,
+    /// A controller with 100,000 workers, a hundred to a connection
+    Nodes,
     /// A flood of stops, beside dead workers
     Flood,
     /// Forgetting dead workers after many stops
@@ -134,6 +137,7 @@ async fn main() -> anyhow::Result<()> {
             Suite::Stop => stop::measure(&mut report, effort, &options.workers).await?,
             Suite::Leak => leak::measure(&mut report, effort).await?,
             Suite::Scale => scale::measure(&mut report, effort, largest).await?,
+            Suite::Nodes => nodes::measure(&mut report, effort).await?,
             Suite::Flood => load::flood::measure(&mut report, effort, &options.workers).await?,
             Suite::Forget => load::forget::measure(&mut report, effort).await?,
             Suite::Ledger => load::ledger::measure(&mut report, effort).await?,

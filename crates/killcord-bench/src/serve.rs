@@ -12,7 +12,7 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use killcord::{Builder, Guard};
-use killcord_net::settings;
+use killcord_net::settings::{self, Settings};
 use killcord_proto::api::{RestrictionRequest, ResumeRequest, Resumed, Verdict, Wait};
 use killcord_proto::store::verdict::VerdictState;
 use serde::Serialize;
@@ -86,6 +86,10 @@ impl Serve {
 
     pub fn guard(&self, scope: &str) -> Builder {
         Guard::builder(scope).url(&self.urls()).token(TOKEN)
+    }
+
+    pub fn settings(&self) -> anyhow::Result<Settings> {
+        Ok(Settings::new(Some(&self.urls()), Some(TOKEN))?)
     }
 
     pub fn urls(&self) -> String {

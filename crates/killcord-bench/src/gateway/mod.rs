@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-use killcord_proto::api::TokenInfo;
+use killcord_proto::api::{BudgetList, BudgetSet, TokenInfo};
 use serde_json::json;
 
 use self::nginx::Nginx;
@@ -53,6 +53,9 @@ async fn requests(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
     let upstream = Nginx::replying()?;
     let (nginx, gateway) =
         (Nginx::proxying(upstream.address)?, Gateway::start(&serve, upstream.address)?);
+    // Usage is read only under a budget, and this one is far above what the run spends.
+    let budget = json!({"name": "tokens", "scope": AGENT, "unit": "tokens", "limit": 1e12, "per": "1mo", "then": "wait", "wait": 5});
+    serve.post::<BudgetSet>("/v1/budgets", &budget).await?;
     let mut samples = <[[Vec<f64>; 2]; 2]>::default();
     for _ in 0..effort.pick(1, 10) {
         for (address, [latency, throughput]) in
@@ -62,6 +65,8 @@ async fn requests(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
             throughput.push(wrk(address, &key, BUSY_CONNECTIONS)?.each_second);
         }
     }
+    let BudgetList { budgets } = serve.get("/v1/budgets").await?;
+    ensure!(budgets[0].counts.iter().any(|it| it.spent > 0.0), "the gateway read no usage");
     report.group("A request through a proxy with one thread");
     let mut add = |name: &str, [latency, throughput]: [Vec<f64>; 2]| {
         (
@@ -75,8 +80,8 @@ async fn requests(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
     };
     let [of_nginx, of_gateway] = samples;
     let (of_nginx, of_gateway) = (add("nginx", of_nginx), add("Killcord", of_gateway));
-    report.target("the gateway's latency, over nginx's", of_gateway.0 / of_nginx.0, 1.25);
-    report.target("nginx's throughput, over the gateway's", of_nginx.1 / of_gateway.1, 1.0 / 0.8);
+    report.target("the gateway's latency, over nginx's", of_gateway.0 / of_nginx.0, 1.15);
+    report.target("nginx's throughput, over the gateway's", of_nginx.1 / of_gateway.1, 1.0 / 0.9);
     Ok(())
 }
 

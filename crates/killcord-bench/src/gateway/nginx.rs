@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::process::Command;
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::process::{Process, folder_on_disk, free_address};
@@ -14,9 +15,14 @@ pub struct Nginx {
 }
 
 impl Nginx {
-    /// Answers every request with 1 KiB.
+    /// Answers every request with a chat completion of about 1 KiB.
     pub fn replying() -> anyhow::Result<Self> {
-        Self::start("", &format!("return 200 {};", "a".repeat(1024)))
+        let reply = json!({
+            "model": "gpt-4o",
+            "choices": [{"message": {"role": "assistant", "content": "word ".repeat(170)}}],
+            "usage": {"prompt_tokens": 200, "completion_tokens": 170, "total_tokens": 370},
+        });
+        Self::start("", &format!("default_type application/json; return 200 '{reply}';"))
     }
 
     /// Keeps its upstream connections and streams replies, as a proxy for models must.

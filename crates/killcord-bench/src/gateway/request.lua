@@ -1,7 +1,7 @@
--- For wrk: posts 1 KiB, and reports [median latency in µs, requests a second, failures] as JSON.
+-- For wrk: posts a chat request of 1 KiB, and reports [median latency in µs, requests a second, failures] as JSON.
 wrk.method = "POST"
 wrk.headers["Content-Type"] = "application/json"
-wrk.body = '{"input": "' .. string.rep("a", 1011) .. '"}'
+wrk.body = '{"model": "gpt-4o", "messages": [{"role": "user", "content": "' .. string.rep("word ", 190) .. '"}]}'
 
 function done(summary, latency)
   local errors = summary.errors

@@ -17,10 +17,19 @@ pub async fn measure(report: &mut Report, effort: Effort, sizes: &[usize]) -> an
     let usual: &[usize] = effort.pick(&[50, 1000], &[50, 1000, 10_000]);
     for &workers in if sizes.is_empty() { usual } else { sizes } {
         let round = Round { workers, stops: effort.pick(10, if workers > 1000 { 10 } else { 40 }) };
-        let [mut floor, mut embedded, mut redis, mut etcd, mut on_three, mut three, mut zones] =
-            <[Samples; 7]>::default();
+        let [
+            mut floor,
+            mut floor_of_two,
+            mut embedded,
+            mut redis,
+            mut etcd,
+            mut on_three,
+            mut three,
+            mut zones,
+        ] = <[Samples; 8]>::default();
         for _ in 0..effort.pick(1, 4) {
-            round.floor(&mut floor).await?;
+            round.floor(1, &mut floor).await?;
+            round.floor(2, &mut floor_of_two).await?;
             round.killcord(&Serve::start(None)?, &mut embedded).await?;
             round.redis(&mut redis).await?;
             round.etcd(&Cluster::start(1).await?, &mut etcd).await?;
@@ -40,25 +49,29 @@ pub async fn measure(report: &mut Report, effort: Effort, sizes: &[usize]) -> an
             let confirmed = (!samples.confirmed.is_empty())
                 .then(|| report.add(format!("{name}: confirmed"), "ms", samples.confirmed));
             report.add(format!("{name}: the server's memory"), "MiB", samples.resident_mib);
-            confirmed.unwrap_or(knows)
+            (knows, confirmed.unwrap_or(knows))
         };
-        let floor = add("floor", floor);
-        let embedded = add("Killcord, embedded", embedded);
-        add("Redis publish", redis);
-        let etcd = add("etcd watch, one member", etcd);
-        let on_three = add("Killcord, on three members", on_three);
-        let three = add("etcd watch, three members", three);
+        let (_, floor) = add("floor", floor);
+        let (_, floor_of_two) = add("floor with two writes", floor_of_two);
+        let (last_knows, embedded) = add("Killcord, embedded", embedded);
+        let (redis, _) = add("Redis publish", redis);
+        let (etcd, _) = add("etcd watch, one member", etcd);
+        let (_, on_three) = add("Killcord, on three members", on_three);
+        let (three, _) = add("etcd watch, three members", three);
         if !zones.confirmed.is_empty() {
             add("Killcord, three controllers", zones);
         }
 
         let verdict = format!("`stopped` of {workers} workers");
-        report.target(
-            format!("{verdict}, over the floor with answers"),
-            embedded / floor,
-            if workers < 1000 { 2.0 } else { 1.5 },
-        );
-        if workers >= 1000 {
+        report.target(format!("the last of {workers} knows, over Redis"), last_knows / redis, 1.25);
+        if workers < 1000 {
+            report.target(
+                format!("{verdict}, over the floor with two writes"),
+                embedded / floor_of_two,
+                1.5,
+            );
+        } else {
+            report.target(format!("{verdict}, over the floor with answers"), embedded / floor, 1.5);
             report.target(format!("{verdict}, over an etcd watch"), embedded / etcd, 1.0);
         }
         if workers == 1000 {

@@ -79,7 +79,7 @@ impl Round {
         Ok(())
     }
 
-    pub async fn floor(self, samples: &mut Samples) -> anyhow::Result<()> {
+    pub async fn floor(self, writes: u8, samples: &mut Samples) -> anyhow::Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
         let (server, address) =
             Process::announced(command.args(["--floor", &self.workers.to_string()]))?;
@@ -102,7 +102,7 @@ impl Round {
         .await?;
         for _ in 0..self.stops {
             let sent = self.rest().await;
-            operator.write_u8(1).await?;
+            operator.write_u8(writes).await?;
             operator.read_u8().await?;
             samples.confirmed.push(millis(sent.elapsed()));
             samples.last_knows.push(millis(audience.last_heard().await? - sent));
