@@ -63,15 +63,17 @@ story("an orphan is found with one file descriptor to spare", async (lab) => {
   const script = lab.write(`
     import { execSync } from "node:child_process";
     import { closeSync, openSync } from "node:fs";
+    setTimeout(() => {}, 60_000);
     const grant = (await killcord.connect("prod/a")).grant();
     await grant.action("start", async ({ signal }) => {
       execSync(${JSON.stringify(`setsid sh -c '${lab.loop}' >/dev/null 2>&1 &`)});
+      // Opening standard output takes a descriptor of its own.
+      const { stdout } = process;
       let last;
       try { for (;;) last = openSync("/dev/null") } catch { closeSync(last) }
-      console.log();
+      stdout.write("\\n");
       await new Promise((end) => signal.addEventListener("abort", end));
     }).catch(() => {});
-    await sleep(60_000);
   `);
   await firstLine(lab.start("prlimit", ["--nofile=200", process.execPath, script]));
   await lab.assertGrowing();
