@@ -254,20 +254,14 @@ impl Engine {
             {
                 self.activity.board.lock().post(entry, &message, report, now.boot);
             }
-            if let ToController::Renew(renewal) = &message {
-                self.metrics.renewing(controller.state(), renewal);
-            }
+            self.metrics.received(controller.state(), std::slice::from_ref(&message));
             controller.on_message(connection, message, now.boot);
         });
     }
 
     pub fn receive_bundle(self: &Arc<Self>, connection: ConnectionId, messages: Vec<ToController>) {
         self.tell(|controller, now| {
-            for message in &messages {
-                if let ToController::Renew(renewal) = message {
-                    self.metrics.renewing(controller.state(), renewal);
-                }
-            }
+            self.metrics.received(controller.state(), &messages);
             controller.on_bundle(connection, messages, now.boot);
         });
     }

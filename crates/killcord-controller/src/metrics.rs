@@ -10,7 +10,7 @@ use killcord_proto::store::roster::Presence;
 use killcord_proto::store::rows::{Change, Row, Write};
 use killcord_proto::store::state::State;
 use killcord_proto::store::verdicts::Sought;
-use killcord_proto::wire::Renewal;
+use killcord_proto::wire::ToController;
 use prometheus::core::Collector;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry,
@@ -137,11 +137,16 @@ impl Metrics {
         }
     }
 
-    pub fn renewing(&self, state: &State, renewal: &Renewal) {
-        if let Some((margin_ms, entry)) = renewal.margin_ms.zip(state.roster.with_id(renewal.entry))
-        {
-            self.margin.observe((margin_ms as f64 / entry.spec.lease_ms as f64).min(1.0));
-            if margin_ms == 0 {
+    pub fn received(&self, state: &State, messages: &[ToController]) {
+        let margin = |message: &ToController| {
+            let ToController::Renew(renewal) = message else { return None };
+            let (margin_ms, entry) = (renewal.margin_ms?, state.roster.with_id(renewal.entry)?);
+            Some(margin_ms as f64 / entry.spec.lease_ms as f64)
+        };
+        // With no atomic between them, the processor fetches several of a bundle's entries at once.
+        for margin in Vec::from_iter(messages.iter().filter_map(margin)) {
+            self.margin.observe(margin.min(1.0));
+            if margin == 0.0 {
                 self.lapses.with_label_values(&["report"]).inc();
             }
         }

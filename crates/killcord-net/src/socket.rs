@@ -4,13 +4,16 @@
 
 use std::future::poll_fn;
 use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, Bytes};
 use killcord_proto::api::ErrorBody;
 use killcord_proto::base::limits;
 use killcord_proto::wire::STREAM_PATH;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::coop;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 pub use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_tungstenite::tungstenite::protocol::{WebSocketConfig, WebSocketContext};
@@ -22,11 +25,20 @@ use super::settings::Settings;
 
 /// Holds a renewal or a push whole. A controller has one for each worker.
 const READ_BUFFER_BYTES: usize = 768;
+/// What one system call may read. Whatever does not fit that buffer is kept only until it does.
+const READ_AT_ONCE: usize = 32 * 1024;
+/// Gathered frames are sent once they fill this, since the buffer never shrinks.
+const GATHERED_BYTES: usize = 12 * 1024;
 
 pub struct Socket {
-    transport: Transport,
+    stream: Stream,
     protocol: WebSocketContext,
     unflushed: bool,
+}
+
+struct Stream {
+    transport: Transport,
+    read_ahead: Bytes,
 }
 
 pub enum Ended {
@@ -48,6 +60,7 @@ impl Socket {
         };
         WebSocketConfig::default()
             .read_buffer_size(READ_BUFFER_BYTES)
+            .write_buffer_size(GATHERED_BYTES)
             .max_message_size(Some(largest))
             .max_frame_size(Some(largest))
             .max_write_buffer_size(limits::CONTROLLER_FRAME_BYTES)
@@ -56,7 +69,7 @@ impl Socket {
     /// `read` is what has been taken from the transport since the handshake.
     pub fn new(transport: Transport, read: Vec<u8>, role: Role) -> Self {
         let protocol = WebSocketContext::from_partially_read(read, role, Some(Self::config(role)));
-        Self { transport, protocol, unflushed: false }
+        Self { stream: Stream { transport, read_ahead: Bytes::new() }, protocol, unflushed: false }
     }
 
     /// Opens the workers' stream at a controller.
@@ -96,13 +109,13 @@ impl Socket {
     /// The same, but the frame may wait for a [`Socket::poll_flush`], and share its system call.
     pub fn gather(&mut self, cx: &mut Context, frame: String) -> Poll<Result<(), Ended>> {
         self.unflushed = true;
-        let mut stream = Polled(&mut self.transport, cx);
+        let mut stream = Polled(&mut self.stream, cx);
         unless_blocked(self.protocol.write(&mut stream, Message::text(frame))).map_err(Ended::from)
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Ended>> {
         if self.unflushed {
-            ready!(unless_blocked(self.protocol.flush(&mut Polled(&mut self.transport, cx))))?;
+            ready!(unless_blocked(self.protocol.flush(&mut Polled(&mut self.stream, cx))))?;
             self.unflushed = false;
         }
         Poll::Ready(Ok(()))
@@ -110,7 +123,7 @@ impl Socket {
 
     pub fn poll_receive(&mut self, cx: &mut Context) -> Poll<Result<Utf8Bytes, Ended>> {
         loop {
-            let mut stream = Polled(&mut self.transport, cx);
+            let mut stream = Polled(&mut self.stream, cx);
             return Poll::Ready(match ready!(unless_blocked(self.protocol.read(&mut stream)))? {
                 Message::Text(frame) => Ok(frame),
                 Message::Close(_) => Err(Ended::Closed),
@@ -148,7 +161,7 @@ fn unless_blocked<T>(outcome: Result<T, Error>) -> Poll<Result<T, Error>> {
 }
 
 /// The transport as the non-blocking stream that tungstenite takes.
-struct Polled<'a, 'b>(&'a mut Transport, &'a mut Context<'b>);
+struct Polled<'a, 'b>(&'a mut Stream, &'a mut Context<'b>);
 
 fn or_would_block<T>(polled: Poll<io::Result<T>>) -> io::Result<T> {
     match polled {
@@ -159,18 +172,67 @@ fn or_would_block<T>(polled: Poll<io::Result<T>>) -> io::Result<T> {
 
 impl Read for Polled<'_, '_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let mut buffer = ReadBuf::new(bytes);
-        or_would_block(Pin::new(&mut *self.0).poll_read(self.1, &mut buffer))?;
-        Ok(buffer.filled().len())
+        let Stream { transport, read_ahead } = self.0;
+        if read_ahead.is_empty() {
+            let mut space = [MaybeUninit::uninit(); READ_AT_ONCE];
+            let mut buffer = ReadBuf::uninit(&mut space);
+            or_would_block(Pin::new(transport).poll_read(self.1, &mut buffer))?;
+            let mut read = buffer.filled();
+            let taken = read.read(bytes);
+            *read_ahead = Bytes::copy_from_slice(read);
+            return taken;
+        }
+        // As a read of the socket would, so that a busy stream lets the others have their turn.
+        or_would_block(coop::poll_proceed(self.1).map(Ok))?.made_progress();
+        let taken = read_ahead.reader().read(bytes);
+        if read_ahead.is_empty() {
+            *read_ahead = Bytes::new();
+        }
+        taken
     }
 }
 
 impl Write for Polled<'_, '_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        or_would_block(Pin::new(&mut *self.0).poll_write(self.1, bytes))
+        or_would_block(Pin::new(&mut self.0.transport).poll_write(self.1, bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        or_would_block(Pin::new(&mut *self.0).poll_flush(self.1))
+        or_would_block(Pin::new(&mut self.0.transport).poll_flush(self.1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_flood_arrives_whole_and_lets_other_tasks_have_their_turn() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (far, _) = listener.accept().await.unwrap();
+        let mut worker = Socket::new(Box::new(near), Vec::new(), Role::Client);
+        let mut controller = Socket::new(Box::new(far), Vec::new(), Role::Server);
+        let frame = |number: usize| number.to_string().repeat(number);
+        tokio::spawn(tokio::task::unconstrained(async move {
+            for number in 0..1500 {
+                assert!(worker.send_whole(frame(number)).await.is_ok());
+            }
+        }));
+        let mut bytes_this_turn = 0;
+        for number in 0..1500 {
+            let received = poll_fn(|cx| {
+                let polled = controller.poll_receive(cx);
+                if polled.is_pending() {
+                    bytes_this_turn = 0;
+                }
+                polled
+            });
+            assert_eq!(received.await.ok().unwrap(), frame(number));
+            bytes_this_turn += frame(number).len();
+            assert!(bytes_this_turn < 200 * READ_BUFFER_BYTES);
+        }
     }
 }

@@ -50,15 +50,15 @@ impl fmt::Display for Format {
 /// The kinds of restriction that a worker can obey, and whether it counts budgets. On the wire it is a
 /// list of their names, in which those from a newer Killcord are passed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "Vec<String>", into = "Vec<String>")]
+#[serde(from = "Vec<Name>", into = "Vec<Name>")]
 pub struct Understands(u8);
 
 impl Understands {
     pub const ALL: Self = Self::of(&RestrictionKind::ALL).and_budgets();
-    const BUDGETS: (&str, u8) = ("budget", 1 << 7);
+    const BUDGETS: u8 = 1 << 7;
 
     pub const fn and_budgets(self) -> Self {
-        Self(self.0 | Self::BUDGETS.1)
+        Self(self.0 | Self::BUDGETS)
     }
 
     pub fn budgets(self) -> bool {
@@ -88,18 +88,37 @@ impl Default for Understands {
     }
 }
 
-impl From<Vec<String>> for Understands {
-    fn from(names: Vec<String>) -> Self {
-        let named = |kind: &RestrictionKind| names.contains(&kind.to_string());
-        let kinds = Self::of(&RestrictionKind::ALL.into_iter().filter(named).collect::<Vec<_>>());
-        if names.iter().any(|name| name == Self::BUDGETS.0) { kinds.and_budgets() } else { kinds }
+/// Every renewal has a list of these, so they are not read as strings.
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Name {
+    Stop,
+    Pause,
+    Budget,
+    #[serde(other)]
+    Newer,
+}
+
+impl From<RestrictionKind> for Name {
+    fn from(kind: RestrictionKind) -> Self {
+        match kind {
+            RestrictionKind::Stop => Self::Stop,
+            RestrictionKind::Pause => Self::Pause,
+        }
     }
 }
 
-impl From<Understands> for Vec<String> {
+impl From<Vec<Name>> for Understands {
+    fn from(names: Vec<Name>) -> Self {
+        let named = RestrictionKind::ALL.into_iter().filter(|&kind| names.contains(&kind.into()));
+        let kinds = Self(named.fold(0, |bits, kind| bits | Self::of(&[kind]).0));
+        if names.contains(&Name::Budget) { kinds.and_budgets() } else { kinds }
+    }
+}
+
+impl From<Understands> for Vec<Name> {
     fn from(understands: Understands) -> Self {
         let kinds = RestrictionKind::ALL.into_iter().filter(|kind| understands.includes(*kind));
-        let budgets = understands.budgets().then(|| Understands::BUDGETS.0.into());
-        kinds.map(|kind| kind.to_string()).chain(budgets).collect()
+        kinds.map(Name::from).chain(understands.budgets().then_some(Name::Budget)).collect()
     }
 }

@@ -18,6 +18,7 @@ pub mod role;
 pub mod scope;
 pub mod set;
 pub mod spec;
+pub(crate) mod table;
 pub mod tally;
 pub mod text;
 pub mod ticket;

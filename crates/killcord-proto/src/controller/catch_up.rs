@@ -161,7 +161,7 @@ impl Controller {
         }
         match (parked, self.damaged()) {
             (Some(pending), Some(problem)) => self.refuse_renewal(&pending, problem),
-            (Some(pending), None) => self.serve_renewal(pending, Some(through), now),
+            (Some(pending), None) => self.serve_renewal(*pending, Some(through), now),
             (None, _) => {}
         }
     }

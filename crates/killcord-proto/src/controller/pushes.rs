@@ -118,15 +118,16 @@ impl Controller {
     pub(super) fn next_push(&mut self, now: BootTime) -> Option<Output> {
         loop {
             let serial = self.pushes.next(now)?;
-            let found = self.sessions.subscription(serial).zip(self.state.roster.get(serial));
-            let Some(((subscription, session), entry)) = found else {
+            let found = self.sessions.subscriber(serial).zip(self.state.roster.get(serial));
+            let Some(((connection, session), entry)) = found else {
                 self.pushes.on_sent_all(serial);
                 continue;
             };
             if session.is_catching_up {
                 continue;
             }
-            let (connection, after) = (subscription.connection, subscription.sent_through);
+            let subscription = session.subscription.as_mut().expect("it is the subscriber");
+            let after = subscription.sent_through;
             let frame = self.state.frame(session.peer, &entry.spec, after, self.config.slice);
             if frame.is_full {
                 let (id, spec) = (subscription.entry, entry.spec.clone());

@@ -108,6 +108,7 @@ impl Controller {
         let is_newest =
             session.parked.as_ref().is_none_or(|it| it.renewal.number < pending.renewal.number);
         let may_wait = is_newest && pending.renewal.head.is_some();
+        let pending = Box::new(pending);
         if let Some(other) = if may_wait { session.parked.replace(pending) } else { Some(pending) }
         {
             let (head, none) = (self.head(), Epoch(0));
@@ -147,16 +148,16 @@ impl Controller {
         session.is_joining = frame.is_none() && (session.is_joining || have == Epoch(0));
         let to_answer = frame.as_ref().and_then(|frame| last_to_answer(&frame.notices));
         let subscription = Subscription {
-            connection,
             entry: renewal.entry,
             renewal: renewal.number,
             had: have,
             sent_through: frame.as_ref().map_or(after, |frame| frame.through),
             to_answer: to_answer.unwrap_or_default(),
         };
-        self.sessions.subscribe(entry.serial, subscription, spec.lease(), now);
+        let serves = (entry.serial, spec.lease());
+        let is_subscribed = self.sessions.subscribe(connection, serves, subscription, now);
         let Some(frame) = frame else { return Reply::TooLong(after, spec.clone()) };
-        if self.sessions.subscription_on(connection).is_some() {
+        if is_subscribed {
             self.pushes.on_sent_all(entry.serial);
         }
         let (head, through) = (self.head(), frame.through);

@@ -4,7 +4,9 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use imbl::{HashMap, OrdMap, OrdSet};
+use hashbrown::DefaultHashBuilder;
+use imbl::shared_ptr::DefaultSharedPtr;
+use imbl::{GenericHashMap, OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::base::ids::{Digest, Serial, TokenId, WorkerId};
@@ -94,7 +96,7 @@ impl Entry {
 pub struct Roster {
     entries: OrdMap<Serial, Arc<Entry>>,
     /// Read for every frame, at random, and never in order.
-    by_id: HashMap<WorkerId, Arc<Entry>>,
+    by_id: GenericHashMap<WorkerId, Arc<Entry>, DefaultHashBuilder, DefaultSharedPtr>,
     by_scope: ScopeIndex,
     /// Under [`Scope::of_worker`] of its whole name.
     by_name: OrdSet<(Scope, Serial)>,

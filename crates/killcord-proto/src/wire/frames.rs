@@ -243,9 +243,10 @@ impl Frame {
             let (message, report) = ToController::parse_with_report(frame)?;
             return Ok(Self::One(message, report));
         }
-        let parts: Vec<&RawValue> = serde_json::from_str(frame).map_err(|why| why.to_string())?;
-        let messages = parts.into_iter().map(|part| ToController::parse(part.get()));
-        messages.collect::<Result<_, _>>().map(Self::Bundle)
+        let messages: Vec<ToController> =
+            serde_json::from_str(frame).map_err(|why| why.to_string())?;
+        messages.iter().try_for_each(ToController::require_within_limits)?;
+        Ok(Self::Bundle(messages))
     }
 }
 
@@ -320,6 +321,17 @@ mod tests {
     use super::*;
     use crate::base::head::{SecretKey, Tip};
     use crate::base::ids::LedgerId;
+
+    #[test]
+    fn a_message_has_the_same_limits_in_a_bundle() {
+        let renewal = |bytes| {
+            let (entry, trouble) = (WorkerId([1; 16]), "a".repeat(bytes));
+            serde_json::json!({"type": "renew", "entry": entry, "number": 1, "have": 0, "trouble": trouble})
+        };
+        let (fits, too_long) = (renewal(limits::NOTE_BYTES), renewal(limits::NOTE_BYTES + 1));
+        assert!(Frame::parse(&format!("[{fits},{fits}]")).is_ok());
+        assert!(Frame::parse(&format!("[{fits},{too_long}]")).is_err());
+    }
 
     #[test]
     fn the_encoder_writes_what_serde_would_and_it_reads_back() {

@@ -140,7 +140,12 @@ impl ToController {
             serde_json::from_str(frame).map_err(|error| error.to_string())?;
         let report = fields.activity.take().and_then(|raw| EncodedReport::within_limit(raw.get()));
         let message = Self::try_from(fields)?;
-        let answer = match &message {
+        message.require_within_limits()?;
+        Ok((message, report))
+    }
+
+    fn require_within_limits(&self) -> Result<(), String> {
+        let answer = match self {
             Self::Renew(renewal)
                 if renewal.trouble.as_ref().is_some_and(|it| it.len() > limits::NOTE_BYTES) =>
             {
@@ -161,7 +166,7 @@ impl ToController {
         if answer.is_some_and(|answer| !answer.is_within_limits()) {
             return Err("the answer is past a limit on its lists or its note".into());
         }
-        Ok((message, report))
+        Ok(())
     }
 
     pub fn entry(&self) -> WorkerId {

@@ -252,11 +252,11 @@ impl Controller {
                 && allowance.asked_back
                 && !allowance.lost
                 && let Some(entry) = self.state.roster.with_id(allowance.holder)
-                && let Some((subscription, _)) = self.sessions.subscription(entry.serial)
+                && let Some((connection, _)) = self.sessions.subscriber(entry.serial)
             {
                 let recall =
                     ToWorker::Recall { entry: entry.id, account: allowance.account.clone() };
-                self.outputs.push_back(Output::Send(subscription.connection, recall));
+                self.outputs.push_back(Output::Send(connection, recall));
             }
         }
     }
