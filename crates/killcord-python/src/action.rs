@@ -234,7 +234,7 @@ impl Action {
         drop(ended);
         match place {
             // It fails in another context than the block began in, which has nothing to undo.
-            Some(Place::Context(token)) => _ = context(py)?.reset.call1(py, (token,)),
+            Some(Place::Context(token)) => _ = frames::call(&context(py)?.reset, token.bind(py)),
             Some(Place::Chosen(place)) => {
                 context(py)?.module.call_method1(py, intern!(py, "close_block"), (this, place))?;
             }
@@ -330,7 +330,7 @@ impl Action {
         let (py, context) = (this.py(), context(this.py())?);
         let is_plain = context.in_generators.bind(py).is_empty() && frames::caller_is_plain(py)?;
         let (outer, place) = if is_plain {
-            (context.get.call0(py)?, Place::Context(context.set.call1(py, (this,))?))
+            (context.get.call0(py)?, Place::Context(frames::call(&context.set, this)?))
         } else {
             let opened = context.module.call_method1(py, intern!(py, "open_block"), (this,))?;
             let (outer, place): (Py<PyAny>, _) = opened.extract(py)?;

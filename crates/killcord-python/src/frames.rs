@@ -1,4 +1,4 @@
-//! Things about the interpreter's frames that PyO3 has no safe call for.
+//! Things about the interpreter's frames and calls that PyO3 has no safe call for.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -41,6 +41,17 @@ pub fn caller_is_plain(py: Python<'_>) -> PyResult<bool> {
     let former = KEPT.lock().replace(code.unbind());
     drop(former);
     Ok(true)
+}
+
+/// `call1`, without the tuple that PyO3 makes for it under the stable ABI.
+pub fn call(function: &Py<PyAny>, argument: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+    let end = std::ptr::null_mut::<ffi::PyObject>();
+    // SAFETY: the thread is attached, both objects are alive, and the list ends with null. The result
+    // is a new reference, or null with an exception set.
+    unsafe {
+        let result = ffi::PyObject_CallFunctionObjArgs(function.as_ptr(), argument.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(argument.py(), result).map(Bound::unbind)
+    }
 }
 
 /// Runs an async generator to its next `yield`, and gives the item as the interpreter wraps it.

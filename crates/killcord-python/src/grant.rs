@@ -104,8 +104,8 @@ impl Grant {
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = this.py();
         wait.map(|wait| waiting::seconds("wait", wait)).transpose()?;
-        let amounts = spend.iter().flatten().map(|(unit, amount)| (unit.as_str(), *amount));
-        let spend = Spend::list(amounts).map_err(Invalid::new_err)?;
+        let spend = spend.map(|all| Spend::list(all.iter().map(|(unit, n)| (unit.as_str(), *n))));
+        let spend = spend.transpose().map_err(Invalid::new_err)?.unwrap_or_default();
         let action = Bound::new(py, Action::new(py, this.unbind(), label, wait, spend))?.into_any();
         match cancel {
             None => Ok(action),
