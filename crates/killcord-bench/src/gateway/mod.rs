@@ -4,11 +4,11 @@ mod nginx;
 mod streams;
 
 use std::net::SocketAddr;
-use std::process::Command;
 
 use anyhow::{Context, ensure};
 use killcord_proto::api::{BudgetList, BudgetSet, TokenInfo};
 use serde_json::json;
+use tokio::process::Command;
 
 use self::nginx::Nginx;
 use crate::Effort;
@@ -61,8 +61,8 @@ async fn requests(report: &mut Report, effort: Effort) -> anyhow::Result<()> {
         for (address, [latency, throughput]) in
             [nginx.address, gateway.address].into_iter().zip(&mut samples)
         {
-            latency.push(wrk(address, &key, 1)?.median_us);
-            throughput.push(wrk(address, &key, BUSY_CONNECTIONS)?.each_second);
+            latency.push(wrk(address, &key, 1).await?.median_us);
+            throughput.push(wrk(address, &key, BUSY_CONNECTIONS).await?.each_second);
         }
     }
     let BudgetList { budgets } = serve.get("/v1/budgets").await?;
@@ -90,13 +90,14 @@ struct Load {
     each_second: f64,
 }
 
-fn wrk(address: SocketAddr, key: &str, connections: usize) -> anyhow::Result<Load> {
+async fn wrk(address: SocketAddr, key: &str, connections: usize) -> anyhow::Result<Load> {
     let ran = Command::new("wrk")
         .args(["--threads", "1", "--duration", "1s", "--connections", &connections.to_string()])
         .args(["--script", concat!(env!("CARGO_MANIFEST_DIR"), "/src/gateway/request.lua")])
         .args(["--header", &format!("Authorization: Bearer {key}")])
         .arg(format!("http://{address}/v1/chat/completions"))
-        .output()?;
+        .output()
+        .await?;
     let (median_us, each_second, failed): (f64, f64, u64) =
         serde_json::from_slice(&ran.stderr).with_context(|| format!("wrk failed: {ran:?}"))?;
     ensure!(failed == 0, "{failed} requests failed");
