@@ -265,6 +265,37 @@ def test_what_cannot_be_ended_keeps_the_worker_draining(operator, guard, tmp_pat
         assert operator.verdict(epoch, wait=30)["state"] == "stopped"
 
 
+class Service(threading.Thread):
+    daemon = True
+
+
+@pytest.mark.parametrize("asks", [None, "by argument", "by attribute", "by class"])
+def test_a_daemon_thread_is_counted_unless_it_asked_to_be_one(operator, guard, asks):
+    finish, kind = threading.Event(), Service if asks == "by class" else threading.Thread
+    thread, begun = [], threading.Event()
+
+    def request():
+        with contextlib.suppress(killcord.Stopped), guard.grant().action("request") as action:
+            daemon = True if asks == "by argument" else None
+            thread.append(kind(target=finish.wait, args=[30], daemon=daemon))
+            if asks == "by attribute":
+                thread[0].daemon = True
+            thread[0].start()
+            begun.set()
+            action.wait()
+
+    threading.Thread(target=request, daemon=True).start()
+    assert begun.wait(30) and thread[0].daemon is True
+    epoch = operator.stop("prod", timeout=0)["epoch"]
+    if asks is None:
+        eventually(lambda: "request, which waits for" in str(operator.verdict(epoch)))
+        assert operator.verdict(epoch)["state"] == "fenced"
+        finish.set()
+    assert operator.verdict(epoch, wait=20)["state"] == "stopped"
+    assert asks is None or thread[0].is_alive()
+    finish.set()
+
+
 def test_a_job_that_has_yet_to_start_never_does(operator, guard):
     busy, ran = threading.Event(), []
     with ThreadPoolExecutor(1) as pool:

@@ -122,13 +122,26 @@ def _pool_result(original: Original, result: Any, pool: Any, *args: Any, **kwarg
     start.count(_items.PoolJob(result, pool))
 
 
+def _new_thread(original: Original, thread: Any, /, *args: Any, **options: Any) -> None:
+    original(thread, *args, **options)
+    is_its_own = options.get("daemon") is not None or not isinstance(type(thread).daemon, property)
+    thread._killcord_inherits_daemon = not is_its_own
+
+
+def _set_daemon(original: Original, thread: Any, daemon: bool) -> None:
+    original(thread, daemon)
+    thread._killcord_inherits_daemon = False
+
+
 def _start_thread(original: Original, thread: threading.Thread) -> Any:
     start = Start(shareable=True)
     if start.is_shared:
         with start.inside():
             return original(thread)
-    # A daemon thread is how a library runs a service, and nothing could end it.
-    is_counted = bool(start.works) and not thread.daemon
+    # Asking for a daemon thread is how a library runs a service, and nothing could end it. Any
+    # other is a daemon only because its starter is, as a web server's threads are.
+    is_service = thread.daemon and not getattr(thread, "_killcord_inherits_daemon", False)
+    is_counted = bool(start.works) and not is_service
     if thread.ident is not None or not (is_counted or start.in_generator):
         return original(thread)
     over: Original = start.count(_items.Thread(thread)) if is_counted else lambda: None
@@ -272,7 +285,11 @@ _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
         "system": _system,
     },
     "subprocess": _POPEN,
-    "threading": {"Thread.start": _start_thread},
+    "threading": {
+        "Thread.__init__": _new_thread,
+        "Thread.daemon": _set_daemon,
+        "Thread.start": _start_thread,
+    },
     "uvloop": {
         "Loop.create_task": _create_task,
         "Loop.run_in_executor": _run_in_executor,

@@ -18,7 +18,7 @@ Original = Callable[..., Any]
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is given the original, and then the call's arguments."""
+    """`wrapper` is given the original, or a property's setter, and then the call's arguments."""
     original = getattr(owner, name, None)
     if original is None:
         raise Error(f"this version of {owner.__name__} has no `{name}`, so it cannot be guarded")
@@ -26,6 +26,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return
     if isinstance(original, BuiltinFunctionType):
         return _replace_everywhere(name, original, _Builtin(owner, wrapper, original))
+    if isinstance(original, property):
+        return setattr(owner, name, original.setter(functools.partial(wrapper, original.fset)))
     is_class_method = isinstance(vars(owner).get(name), classmethod)
     function = original.__func__ if is_class_method else original
 
