@@ -32,6 +32,8 @@ impl Crowd {
     /// `command` is this program, with a controller in its environment.
     pub fn join_by(mut command: Command, guards: usize) -> anyhow::Result<Self> {
         command.args(["--crowd", &guards.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        // A crowd that is killed stands for a lost machine, where no neighbour is left to say goodbye.
+        command.env(settings::WITNESS, "off");
         let mut process = Process(command.spawn()?);
         let mut says = BufReader::new(process.0.stdout.take().expect("it is piped"));
         let [joined_in_ms, grown_kib] = read(&mut says).context("the guards did not join")?;
