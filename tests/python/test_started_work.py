@@ -518,3 +518,17 @@ def test_connecting_imports_no_module_that_gevent_must_patch_first(processes):
         assert not {"asyncio", "ssl", "subprocess", "multiprocessing"} & sys.modules.keys()
     """)
     assert script.wait() == 0
+
+
+def test_a_timer_works_under_gevent(processes):
+    script = processes.python("""
+        from gevent import monkey
+        monkey.patch_all()
+        import threading
+        killcord.connect("prod")
+        timer = threading.Timer(0.01, effect)
+        timer.start()
+        timer.join()
+        assert os.path.exists("effects")
+    """)
+    assert script.wait() == 0

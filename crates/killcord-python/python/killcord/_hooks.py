@@ -306,7 +306,9 @@ def _wrap_all(wrappers: dict[str, Callable[..., Any]], module: Any) -> None:
             wrap(module, name, wrapper)
         # A test may have put a mock in a class's place.
         elif issubclass(type(kind := getattr(module, owner)), type):
-            wrap(kind, name, wrapper)
+            # gevent puts a subclass there, on which a wrapper would hide `Timer`'s own methods.
+            own = (base for base in kind.__mro__ if base.__module__ == module.__name__)
+            wrap(next(own, kind), name, wrapper)
 
 
 @functools.cache
