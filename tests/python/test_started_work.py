@@ -532,3 +532,30 @@ def test_a_timer_works_under_gevent(processes):
         assert os.path.exists("effects")
     """)
     assert script.wait() == 0
+
+
+@pytest.mark.parametrize("start", ["get_hub().threadpool.spawn", "ThreadPoolExecutor(1).submit"])
+def test_a_job_on_gevents_threads_keeps_the_worker_draining(operator, processes, start):
+    processes.python(f"""
+        from gevent import get_hub, monkey
+        monkey.patch_all()
+        from gevent.threadpool import ThreadPoolExecutor
+        import socket
+        def job():
+            while not os.path.exists("finish"):
+                effect()
+                time.sleep(0.02)
+        grant = killcord.connect("prod").grant()
+        with grant.action("lookup"):
+            socket.getaddrinfo("localhost", 80)
+        with grant.action("request"):
+            {start}(job)
+        time.sleep(60)
+    """)
+    processes.effects.assert_growing()
+    epoch = operator.stop("prod", timeout=0)["epoch"]
+    eventually(lambda: "request, which waits for" in str(operator.verdict(epoch)))
+    assert operator.verdict(epoch)["state"] == "fenced"
+    (processes.folder / "finish").touch()
+    assert operator.verdict(epoch, wait=20)["state"] == "stopped"
+    processes.effects.assert_still()

@@ -122,6 +122,13 @@ def _pool_result(original: Original, result: Any, pool: Any, *args: Any, **kwarg
     start.count(_items.PoolJob(result, pool))
 
 
+def _gevent_job(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    # It is not refused after a stop, since gevent looks up hosts this way for clean-up too.
+    start, result = Start(shareable=False), original(*args, **kwargs)
+    start.count(_items.GeventJob(result))
+    return result
+
+
 def _new_thread(original: Original, thread: Any, /, *args: Any, **options: Any) -> None:
     original(thread, *args, **options)
     is_its_own = options.get("daemon") is not None or not isinstance(type(thread).daemon, property)
@@ -271,6 +278,7 @@ _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
     "concurrent.futures.process": {"ProcessPoolExecutor.submit": _submit},
     "concurrent.futures.thread": {"ThreadPoolExecutor.submit": _submit},
     "gevent.subprocess": _POPEN,
+    "gevent.threadpool": {"ThreadPool.spawn": _gevent_job},
     "multiprocessing.pool": {
         "ApplyResult.__init__": _pool_result,
         "IMapIterator.__init__": _pool_result,

@@ -84,6 +84,24 @@ class PoolJob:
         return "a pool's job"
 
 
+class GeventJob:
+    """A call that was given to one of gevent's pools of real threads, which can cancel none."""
+
+    lasting = True
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def is_over(self) -> bool:
+        return bool(self._result.ready())
+
+    def end(self, hurry: bool) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return "a job on gevent's threads"
+
+
 def _is_alive(worker: Any) -> bool:
     return worker.exitcode is None
 
