@@ -9,9 +9,10 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
+from balancer import certificate, start_haproxy
 from browsing import Provider, button, press, review_resume, sign_in, state
 from playwright.sync_api import expect
-from support import KILLCORD, ROOT, accepts, eventually, free_address, killcord_command
+from support import KILLCORD, accepts, eventually, free_address, killcord_command
 
 import killcord
 
@@ -170,14 +171,10 @@ def test_setting_up_again_changes_nothing(operator, provider):
 
 def test_three_controllers_over_tls_with_one_dying(page, processes, worker, monkeypatch):
     """The shipped HAProxy configuration is in front, and the provider has TLS too."""
-    folder, (host, _) = processes.folder, free_address()
-    cert, key = folder / "killcord.pem", folder / "killcord.pem.key"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = [f"subjectAltName=IP:{host}", "basicConstraints=CA:FALSE"]
-    options = ["-keyout", key, "-out", cert, *(it for name in names for it in ("-addext", name))]
-    subprocess.run([*request.split(), *options], check=True, capture_output=True)
+    host, _ = free_address()
+    cert, key = certificate(processes.folder, host)
     # Below the range from which the kernel hands ports out.
-    etcd, peer, front = f"http://{host}:2379", f"http://{host}:2380", f"https://{host}:7127"
+    etcd, peer = f"http://{host}:2379", f"http://{host}:2380"
     listen = f"--listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer}"
     cluster = f"--initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
     processes.start("etcd", *listen.split(), *cluster.split(), stderr=subprocess.DEVNULL)
@@ -186,19 +183,14 @@ def test_three_controllers_over_tls_with_one_dying(page, processes, worker, monk
     secret = secrets.token_hex()
     for name, value in {"ADMIN_TOKEN": secret, "TOKEN": secret, "CA_FILE": cert}.items():
         monkeypatch.setenv(f"KILLCORD_{name}", str(value))
-    shipped = (ROOT / "deploy/haproxy.cfg").read_text().replace("bind :", f"bind {host}:")
-    config = shipped.replace("/etc/killcord/ca", "killcord").replace("/etc/killcord/", "")
-    controllers = []
-    for number in 1, 2, 3:
-        address = f"{host}:{7200 + number}"
-        config = config.replace(f"killcord-{number}.internal:7117", address)
+    controllers, addresses = [], [f"{host}:{port}" for port in (7201, 7202, 7203)]
+    for address in addresses:
         serve = ["serve", "--etcd", etcd, "--listen", address, "--tls-cert", cert, "--tls-key", key]
         env = {**os.environ, "SSL_CERT_FILE": str(cert)}
-        controllers.append(processes.start(KILLCORD, *serve, env=env))
-        eventually(lambda port=7200 + number: accepts((host, port)))
-    (folder / "haproxy.cfg").write_text(config)
-    processes.start("haproxy", "-db", "-f", "haproxy.cfg")
-    eventually(lambda: accepts((host, 7127)))
+        controllers.append(processes.start(KILLCORD, *serve, env=env, stdout=subprocess.PIPE))
+        # Its port is open before it has a ledger.
+        assert "listening" in controllers[-1].stdout.readline()
+    front = start_haproxy(processes, host, addresses)
     monkeypatch.setenv("KILLCORD_URL", front)
     provider = Provider(processes, front, (cert, key))
     effects = worker("w", "prod/a", f"https://{host}:7203")
