@@ -518,3 +518,20 @@ def test_a_job_on_gevents_threads_keeps_the_worker_draining(operator, processes,
     (processes.folder / "finish").touch()
     assert operator.verdict(epoch, wait=20)["state"] == "stopped"
     processes.effects.assert_still()
+
+
+def test_a_child_left_by_a_job_on_gevents_threads_is_ended(operator, processes):
+    in_background = f"({shell_loop(processes.effects)}) &"
+    processes.python(f"""
+        from gevent import get_hub, monkey
+        monkey.patch_all()
+        try:
+            with killcord.connect("prod").grant().action() as action:
+                get_hub().threadpool.apply(os.system, [{in_background!r}])
+                action.wait()
+        except killcord.Stopped:
+            time.sleep(60)
+    """)
+    processes.effects.assert_growing()
+    assert operator.stop("prod")["state"] == "stopped"
+    processes.effects.assert_still()

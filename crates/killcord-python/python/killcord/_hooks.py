@@ -122,9 +122,10 @@ def _pool_result(original: Original, result: Any, pool: Any, *args: Any, **kwarg
     start.count(_items.PoolJob(result, pool))
 
 
-def _gevent_job(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+def _gevent_job(original: Original, pool: Any, /, func: Any, *args: Any, **kwargs: Any) -> Any:
     # It is not refused after a stop, since gevent looks up hosts this way for clean-up too.
-    start, result = Start(shareable=False), original(*args, **kwargs)
+    start = Start(shareable=False)
+    result = original(pool, start.carry(func) if start.works else func, *args, **kwargs)
     start.count(_items.GeventJob(result))
     return result
 
