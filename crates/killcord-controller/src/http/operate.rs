@@ -153,8 +153,10 @@ pub(super) async fn commit(
             Ok(epoch)
         }
         Ok(other) => Err(unexpected(&other)),
-        Err(Problem { code: Code::Unavailable, message }) => Err(Code::Unavailable
-            .because(format!("the {kind} with id `{id}` is not known to be committed: {message}"))),
+        Err(Problem { code: Code::Unavailable, message }) => {
+            Err(Code::Unavailable
+                .because(format!("the {kind} with id `{id}` is in doubt: {message}")))
+        }
         Err(problem) => Err(problem),
     }
 }
