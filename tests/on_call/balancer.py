@@ -1,4 +1,4 @@
-"""The shipped HAProxy configuration, and the certificate that it and its controllers share."""
+"""What stands around a deployment's controllers: a certificate, etcd and HAProxy."""
 
 import subprocess
 
@@ -12,6 +12,16 @@ def certificate(folder, host):
     options = ["-keyout", key, "-out", cert, *(it for name in names for it in ("-addext", name))]
     subprocess.run([*request.split(), *options], check=True, capture_output=True)
     return cert, key
+
+
+def start_etcd(processes, host):
+    # Below the range from which the kernel hands ports out.
+    etcd, peer = f"http://{host}:2379", f"http://{host}:2380"
+    listen = f"--listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer}"
+    cluster = f"--initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+    processes.start("etcd", *listen.split(), *cluster.split(), stderr=subprocess.DEVNULL)
+    eventually(lambda: accepts((host, 2379)))
+    return etcd
 
 
 def start_haproxy(processes, host, controllers):

@@ -11,11 +11,11 @@ expect.set_options(timeout=45_000)
 def worker(processes):
     """Starts a supervised loop, and gives its effects."""
 
-    def start(name, scope, url=None, flags=(), first=":"):
+    def start(name, scope, url=None, flags=(), first=":", lease=LEASE):
         effects = Effects(processes.folder / f"effects{len(processes.started)}")
         loop = f"{first}; while :; do echo >>{effects.path}; sleep 0.02; done"
         env = {**os.environ, "KILLCORD_URL": url or os.environ["KILLCORD_URL"]}
-        options = ["--name", name, "--scope", scope, "--lease", f"{LEASE}s", *flags]
+        options = ["--name", name, "--scope", scope, "--lease", f"{lease}s", *flags]
         processes.start(KILLCORD, "run", *options, "--", "sh", "-c", loop, env=env)
         effects.assert_growing()
         return effects

@@ -9,10 +9,10 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
-from balancer import certificate, start_haproxy
+from balancer import certificate, start_etcd, start_haproxy
 from browsing import Provider, button, press, review_resume, sign_in, state
 from playwright.sync_api import expect
-from support import KILLCORD, accepts, eventually, free_address, killcord_command
+from support import KILLCORD, eventually, free_address, killcord_command
 
 import killcord
 
@@ -173,12 +173,7 @@ def test_three_controllers_over_tls_with_one_dying(page, processes, worker, monk
     """The shipped HAProxy configuration is in front, and the provider has TLS too."""
     host, _ = free_address()
     cert, key = certificate(processes.folder, host)
-    # Below the range from which the kernel hands ports out.
-    etcd, peer = f"http://{host}:2379", f"http://{host}:2380"
-    listen = f"--listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer}"
-    cluster = f"--initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
-    processes.start("etcd", *listen.split(), *cluster.split(), stderr=subprocess.DEVNULL)
-    eventually(lambda: accepts((host, 2379)))
+    etcd = start_etcd(processes, host)
 
     secret = secrets.token_hex()
     for name, value in {"ADMIN_TOKEN": secret, "TOKEN": secret, "CA_FILE": cert}.items():
