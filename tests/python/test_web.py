@@ -207,6 +207,26 @@ def test_a_server_starts_and_restarts_its_worker_in_an_outage(processes, cable, 
     server.await_work()
 
 
+def test_a_request_whose_body_is_dropped_unclosed_is_over(guard, operator):
+    """Flask's development server does that when its caller resets the connection."""
+    steps = []
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        try:
+            yield from [b"first", b"second"]
+        finally:
+            steps.append("cleaned up")
+
+    body = WSGIMiddleware(app, guard)({"REQUEST_METHOD": "GET"}, lambda *head: steps.append)
+    assert next(iter(body)) == b"first"
+    epoch = operator.stop("prod", timeout=0)["epoch"]
+    eventually(lambda: operator.verdict(epoch)["state"] == "fenced")
+    del body
+    assert steps == ["cleaned up"]
+    assert operator.verdict(epoch, wait=20)["state"] == "stopped"
+
+
 def test_a_stop_closes_a_websocket(processes, operator, cable):
     from websockets import ConnectionClosedError
     from websockets.sync.client import connect

@@ -23,7 +23,7 @@ class WSGIMiddleware(Gate):
     """
 
     def __call__(self, environ: Environ, start_response: StartResponse) -> Iterable[bytes]:
-        return _Exchange(self, environ, start_response)
+        return _Body(_Exchange(self, environ, start_response))
 
 
 def _request(environ: Environ) -> Request:
@@ -46,6 +46,27 @@ def _caller_has_left(environ: Environ) -> bool:
             return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         return bool(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != established)
     return False
+
+
+class _Body:
+    """Ends its request when it is dropped, since some servers forget `close` after a reset.
+
+    The exchange cannot do that itself: its own context and application keep it alive.
+    """
+
+    def __init__(self, exchange: "_Exchange") -> None:
+        self._exchange = exchange
+
+    def __iter__(self) -> "_Body":
+        return self
+
+    def __next__(self) -> bytes:
+        return self._exchange.next_chunk()
+
+    def close(self) -> None:
+        self._exchange.close()
+
+    __del__ = close
 
 
 class _Exchange:
@@ -129,10 +150,7 @@ class _Exchange:
         if self._action and (stop := self._action.grant._ended()):
             raise stop
 
-    def __iter__(self) -> "_Exchange":
-        return self
-
-    def __next__(self) -> bytes:
+    def next_chunk(self) -> bytes:
         chunk = None if self._error else self._context.run(self._converting, self._step)
         if self._error:
             # All that is left to send is the refusal.
