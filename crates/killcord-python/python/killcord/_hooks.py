@@ -6,13 +6,14 @@ Outside an action, each wrapper passes its call straight on.
 import contextlib
 import functools
 import os
+import posix
 import shlex
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from killcord import _items, _native
+from killcord import _gevent, _items, _native
 from killcord._context import BLOCK, Background, Block
 from killcord._processes import MARKS
 from killcord._starting import Start, raise_if_cut
@@ -120,14 +121,6 @@ def _pool_result(original: Original, result: Any, pool: Any, *args: Any, **kwarg
     start.note_pool(pool._pool)
     original(result, pool, *args, **kwargs)
     start.count(_items.PoolJob(result, pool))
-
-
-def _gevent_job(original: Original, pool: Any, /, func: Any, *args: Any, **kwargs: Any) -> Any:
-    # It is not refused after a stop, since gevent looks up hosts this way for clean-up too.
-    start = Start(shareable=False)
-    result = original(pool, start.carry(func) if start.works else func, *args, **kwargs)
-    start.count(_items.GeventJob(result))
-    return result
 
 
 def _new_thread(original: Original, thread: Any, /, *args: Any, **options: Any) -> None:
@@ -270,6 +263,14 @@ def _start_process(original: Original, process: Any) -> Any:
 
 
 _POPEN = {"Popen.__init__": _popen, "Popen.wait": _wait}
+_OS: dict[str, Callable[..., Any]] = {
+    "_exit": _exit,
+    "fork": _fork,
+    "forkpty": _fork,
+    "posix_spawn": _posix_spawn,
+    "posix_spawnp": _posix_spawn,
+    "system": _system,
+}
 _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
     "anyio._backends._asyncio": {"AsyncIOBackend.run_sync_in_worker_thread": _anyio_thread},
     "asyncio.base_events": {
@@ -279,20 +280,13 @@ _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
     "concurrent.futures.process": {"ProcessPoolExecutor.submit": _submit},
     "concurrent.futures.thread": {"ThreadPoolExecutor.submit": _submit},
     "gevent.subprocess": _POPEN,
-    "gevent.threadpool": {"ThreadPool.spawn": _gevent_job},
+    "gevent.threadpool": _gevent.POOL,
     "multiprocessing.pool": {
         "ApplyResult.__init__": _pool_result,
         "IMapIterator.__init__": _pool_result,
     },
     "multiprocessing.process": {"BaseProcess.start": _start_process},
-    "os": {
-        "_exit": _exit,
-        "fork": _fork,
-        "forkpty": _fork,
-        "posix_spawn": _posix_spawn,
-        "posix_spawnp": _posix_spawn,
-        "system": _system,
-    },
+    "os": _OS,
     "subprocess": _POPEN,
     "threading": {
         "Thread.__init__": _new_thread,
@@ -324,3 +318,7 @@ def _wrap_all(wrappers: dict[str, Callable[..., Any]], module: Any) -> None:
 def install() -> None:
     for module, wrappers in _WRAPPERS.items():
         when_imported(module, functools.partial(_wrap_all, wrappers))
+    # Where gevent has patched `os`, it keeps the originals under names of its own.
+    if "gevent.os" in sys.modules:
+        _wrap_all(_OS, posix)
+    when_imported("gevent.greenlet", _gevent.watch_greenlets)

@@ -1,4 +1,4 @@
-"""The tasks, jobs and threads that an action may start, and how a stop ends each."""
+"""The tasks, jobs, threads and greenlets that an action may start, and how a stop ends each."""
 
 import contextlib
 import time
@@ -100,6 +100,22 @@ class GeventJob:
 
     def __str__(self) -> str:
         return "a job on gevent's threads"
+
+
+class Greenlet:
+    lasting = False
+
+    def __init__(self, greenlet: Any) -> None:
+        self._greenlet = greenlet
+
+    def is_over(self) -> bool:
+        return bool(self._greenlet.dead)
+
+    def end(self, hurry: bool) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return "a greenlet"
 
 
 def _is_alive(worker: Any) -> bool:

@@ -39,7 +39,7 @@ _SHARED = _packages("""
 # These start things for whoever called them.
 _PLUMBING = _packages("""
     anyio asyncio contextlib gevent multiprocessing os subprocess threading uvloop
-    killcord._hooks killcord._wrapping
+    killcord._gevent killcord._hooks killcord._wrapping
 """)
 _LOOPS = _packages("asyncio.events asyncio.runners")
 

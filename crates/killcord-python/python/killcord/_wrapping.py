@@ -25,7 +25,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     if hasattr(original, "_killcord_wraps"):
         return
     if isinstance(original, BuiltinFunctionType):
-        return _replace_everywhere(name, original, _Builtin(owner, wrapper, original))
+        return _replace_everywhere(original, _Builtin(owner, wrapper, original))
     if isinstance(original, property):
         return setattr(owner, name, original.setter(functools.partial(wrapper, original.fset)))
     is_class_method = isinstance(vars(owner).get(name), classmethod)
@@ -55,14 +55,13 @@ class _Builtin:
         return self._original.__name__
 
 
-def _replace_everywhere(name: str, original: Original, wrapped: Original) -> None:
-    """`from os import system` has usually run before `connect`."""
+def _replace_everywhere(original: Original, wrapped: Original) -> None:
+    """`from os import system as run` has usually run before `connect`."""
     for module_name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and module_name != original.__module__:
             # Plain attribute access would load a lazy module.
             names = ModuleType.__getattribute__(module, "__dict__")
-            if names.get(name) is original:
-                names[name] = wrapped
+            names.update({name: wrapped for name, it in names.copy().items() if it is original})
 
 
 def when_imported(name: str, act: Callable[[Any], None]) -> None:
