@@ -7,8 +7,13 @@
 //! let grant = guard.grant()?; // one for each unit of work
 //!
 //! let email = grant.derive("tools/email")?;
-//! email.allowed().await?; // waits out a pause, a lapse or a budget, and fails on a stop
-//! let action = email.begin("send-email")?;
+//! let action = loop {
+//!     email.allowed().await?; // waits out a pause, a lapse or a budget, and fails on a stop
+//!     match email.begin("send-email") {
+//!         Err(refusal) if refusal.is_held() => continue, // a pause came between the two
+//!         begun => break begun?,
+//!     }
+//! };
 //! tokio::select! {
 //!     () = send_email() => {}
 //!     refusal = action.cancelled() => return Err(refusal.into()),
