@@ -134,7 +134,7 @@ impl WorkerConnection {
         };
         self.unsent.fetch_sub(1, Ordering::Relaxed);
         let (cx, frame) = (&mut Context::from_waker(task), encoder.encode(message));
-        // The line's own task runs next, and sends all of a bundle's replies in one system call.
+        // The line's own task runs next, and sends all of a bundle's replies in few system calls.
         let sent = if self.carries_bundles() {
             task.wake_by_ref();
             socket.gather(cx, frame)

@@ -1,9 +1,9 @@
 //! Runs the controller's machine: feeds it events under one lock, and carries out what it asks.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use killcord_net::linux;
 use killcord_proto::base::ids::{Digest, Epoch};
 use killcord_proto::base::problem::{Code, Problem};

@@ -257,7 +257,11 @@ impl Ledger {
 
     /// The records after `after` that may concern this worker, oldest first.
     pub(crate) fn concerning(&self, spec: &Spec, after: Epoch) -> impl Iterator<Item = Epoch> {
-        self.merged_from(spec.interests(), &self.name_scopes(spec), after)
+        // Most pushes are of the last record alone, which is quicker to look at than the indexes.
+        let is_alone = after.next() == self.tip.epoch && !self.recent.is_empty();
+        let indexed = (!is_alone && after < self.tip.epoch)
+            .then(|| self.merged_from(spec.interests(), &self.name_scopes(spec), after));
+        is_alone.then_some(self.tip.epoch).into_iter().chain(indexed.into_iter().flatten())
     }
 
     /// Those among them that go by its name.
