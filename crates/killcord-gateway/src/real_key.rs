@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 use killcord_net::settings::Secret;
+use memchr::memmem::Finder;
 use parking_lot::RwLock;
 
 use crate::keys;
@@ -18,26 +19,30 @@ const SHORTEST_REAL: usize = 8;
 
 pub(crate) struct RealKey {
     /// The newest comes first.
-    known: RwLock<Arc<[Secret]>>,
+    known: RwLock<Vec<(Secret, Finder<'static>)>>,
     file: Option<PathBuf>,
+}
+
+fn with_finder(key: Secret) -> (Secret, Finder<'static>) {
+    let finder = Finder::new(key.expose()).into_owned();
+    (key, finder)
 }
 
 impl RealKey {
     pub fn new(key: Secret, file: Option<PathBuf>) -> Self {
-        Self { known: RwLock::new([key].into()), file }
+        Self { known: RwLock::new(vec![with_finder(key)]), file }
     }
 
     pub fn newest(&self) -> Secret {
-        self.known.read()[0].clone()
+        self.known.read()[0].0.clone()
     }
 
     /// The length and the start of each key in `data`.
     pub fn found_in(&self, data: &[u8]) -> Vec<(usize, usize)> {
-        let known = self.known.read().clone();
-        let keys = known.iter().map(Secret::expose);
-        let keys = keys.filter(|key| (SHORTEST_REAL..=data.len()).contains(&key.len()));
-        keys.flat_map(|key| memchr::memmem::find_iter(data, key).map(|at| (key.len(), at)))
-            .collect()
+        let known = self.known.read();
+        let keys = known.iter().map(|(_, finder)| (finder.needle().len(), finder));
+        let keys = keys.filter(|(length, _)| (SHORTEST_REAL..=data.len()).contains(length));
+        keys.flat_map(|(length, key)| key.find_iter(data).map(move |at| (length, at))).collect()
     }
 
     /// For headers that are sent again, perhaps long after they were made.
@@ -71,9 +76,8 @@ impl RealKey {
                     tracing::warn!(upstream, %error, "the last key is kept")
                 }
                 Ok(key) if key.expose() != self.newest().expose() => {
-                    let earlier = self.known.read().clone();
-                    let all = std::iter::once(key).chain(earlier.iter().cloned());
-                    *self.known.write() = all.take(MOST_REMEMBERED).collect();
+                    self.known.write().insert(0, with_finder(key));
+                    self.known.write().truncate(MOST_REMEMBERED);
                     tracing::info!(upstream, "a new key is in use");
                     self.warn_of_quotes(&upstream);
                 }

@@ -1,13 +1,13 @@
 //! What a request says of its model, and of the most that it can cost.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use http::header;
 use http::request::Parts;
 use killcord_proto::base::budget::Spend;
-use memchr::memmem;
+use memchr::memmem::{self, Finder};
 use percent_encoding::percent_decode_str;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
@@ -111,7 +111,9 @@ fn most_input(body: &[u8]) -> Usage {
     let (tokens, has) = (bytes.div_ceil(BYTES_PER_TOKEN) as u64, |text: &str| {
         memmem::find(body, text.as_bytes()).is_some()
     });
-    match has("\"cache_control\"") || has("\"cachePoint\"") {
+    // Most requests ask for no cache, and one search shows that.
+    static CACHE: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"cache"));
+    match CACHE.find(body).is_some() && (has("\"cache_control\"") || has("\"cachePoint\"")) {
         true if has("\"1h\"") => Usage { cache_write_1h: tokens, ..Usage::default() },
         true => Usage { cache_write: tokens, ..Usage::default() },
         false => Usage { input: tokens, ..Usage::default() },
