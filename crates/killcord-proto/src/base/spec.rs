@@ -85,6 +85,11 @@ impl Spec {
         if self.lease() < limits::SHORTEST_LEASE {
             return Err(format!("a lease is at least {}", format_duration(limits::SHORTEST_LEASE)));
         }
+        self.require_within(max_lease)
+    }
+
+    /// The only part of [`Spec::validate`] that can cease to hold, when a controller's options change.
+    pub(crate) fn require_within(&self, max_lease: Duration) -> Result<(), String> {
         if self.authority() > max_lease {
             return Err(format!(
                 "the lease and grace add up to {}, above the controller's --max-lease of {}",

@@ -9,7 +9,6 @@ use crate::base::limits;
 use crate::base::mode::Mode;
 use crate::base::problem::{Code, Problem};
 use crate::base::role::Permission;
-use crate::base::spec::Spec;
 use crate::store::access::Caller;
 use crate::store::roster::{Entry, Presence};
 use crate::store::state::State;
@@ -122,14 +121,14 @@ pub(super) fn counts_budgets(state: &State, renewal: &Renewal) -> bool {
 
 fn may_renew(state: &State, config: &Config, caller: Caller, entry: &Entry) -> Result<(), Problem> {
     caller.may_join(&entry.spec)?;
-    require_valid(&entry.spec, config)?;
+    entry.spec.require_within(config.max_lease).map_err(|why| Code::Invalid.because(why))?;
     let is_counted = entry.presence != Presence::Lost && entry.token == caller.token.id;
     if is_counted { Ok(()) } else { require_room(state, config, caller) }
 }
 
 fn may_join(state: &State, config: &Config, caller: Caller, join: &Join) -> Result<(), Problem> {
     caller.may_join(&join.spec)?;
-    require_valid(&join.spec, config)?;
+    join.spec.validate(config.max_lease).map_err(|why| Code::Invalid.because(why))?;
     if join.spec.mode != Mode::Enforce {
         let refused = |why| {
             Code::Forbidden.because(format!("the mode `{}` is refused: {why}", join.spec.mode))
@@ -148,10 +147,6 @@ fn may_join(state: &State, config: &Config, caller: Caller, join: &Join) -> Resu
         }
     }
     require_room(state, config, caller)
-}
-
-fn require_valid(spec: &Spec, config: &Config) -> Result<(), Problem> {
-    spec.validate(config.max_lease).map_err(|why| Code::Invalid.because(why))
 }
 
 fn require_room(state: &State, config: &Config, caller: Caller) -> Result<(), Problem> {
