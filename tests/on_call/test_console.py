@@ -195,8 +195,9 @@ def test_another_site_can_neither_frame_it_nor_stop(page, operator, processes):
     processes.start(sys.executable, "-m", "http.server", "--bind", host, port)
     eventually(lambda: accepts((host, port)))
     sign_in(page)
-    page.goto(f"http://{host}:{port}/")
-    assert [frame.url for frame in page.frames[1:]] == ["chrome-error://chromewebdata/"]
+    with page.expect_event("requestfailed", lambda it: it.url == f"{console}/") as framed:
+        page.goto(f"http://{host}:{port}/")
+    assert framed.value.failure == "net::ERR_BLOCKED_BY_RESPONSE"
     with page.expect_response(f"{console}/v1/stops") as refused:
         page.evaluate(
             """url => fetch(url, {method: "POST", mode: "no-cors", credentials: "include",

@@ -215,3 +215,16 @@ fn a_late_renewal_does_not_undo_a_newer_mark() {
     assert_eq!(ask(renewal(2, 1)), Some(false));
     assert_eq!(ask(witnessed), None);
 }
+
+#[test]
+fn a_lease_is_not_renewed_once_the_controller_allows_only_shorter_ones() {
+    let mut lab = Lab::new();
+    let (worker, effects) = lab.worker("a", "--scope prod");
+    lab.kill_controller();
+    let mut stricter = lab.serve();
+    stricter.args(["--max-lease", "1s"]);
+    lab.start_controller_by(stricter);
+    eventually("the refusal", || worker.stderr().contains("--max-lease of 1s"));
+    sleep(LEASE);
+    effects.assert_still();
+}
