@@ -1,6 +1,7 @@
 """Times one check from Python beside the peers' checks, and prints the samples as JSON."""
 
 import contextlib
+import contextvars
 import json
 import sys
 import time
@@ -21,6 +22,8 @@ STATEMENTS = {
     "time.clock_gettime": "clock_gettime(boot_clock)",
     "Killcord: a check": "grant.check()",
     "an empty block under contextlib.nullcontext": "with nullcontext(): pass",
+    "an empty block under a new object of C's": "with memoryview(b''): pass",
+    "a context variable, set and reset": "variable.reset(variable.set(1))",
     "Killcord: an empty action": "with grant.action('action'): pass",
     "Unleash's engine": "unleash.is_enabled('work', user)",
     "LaunchDarkly's SDK": "launchdarkly.variation('work', context, False)",
@@ -49,6 +52,7 @@ def main(turns: int, redis_address: str, etcd_url: str, unleash_flags: str) -> N
     names = {
         "clock_gettime": time.clock_gettime,
         "nullcontext": contextlib.nullcontext,
+        "variable": contextvars.ContextVar("variable"),
         "boot_clock": time.CLOCK_BOOTTIME,
         "grant": guard.grant().derive("jobs/running"),
         "unleash": unleash,
