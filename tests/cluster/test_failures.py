@@ -103,6 +103,15 @@ def test_an_upgrade_that_would_strand_pods_is_refused(killcord, change):
         killcord.helm("upgrade", *ON_ETCD, f"--set={change}")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [[], [*ON_ETCD, "--set=etcd.prefix=/other"], ["--set=etcd.urls={http://127.0.0.1:2379}"]],
+)
+def test_an_upgrade_to_another_store_is_refused(killcord, options):
+    with pytest.raises(AssertionError, match="another store"):
+        killcord.helm("upgrade", "--reset-values", *options)
+
+
 @pytest.mark.long
 def test_a_pause_outlasts_an_upgrade(killcord, team):
     team.deployment("agent", 2)

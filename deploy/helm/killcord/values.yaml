@@ -12,6 +12,7 @@ lease: 5s
 etcd:
   # With these there are three controllers. Without, there is one on a volume, for a trial.
   urls: []
+  # Where the ledger is. An upgrade must keep this, and at least one of the URLs.
   prefix: /killcord
   # A Secret with ca.crt, for an etcd that has a private authority.
   caSecret: ""
