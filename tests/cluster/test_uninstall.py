@@ -6,6 +6,25 @@ from hosts import until
 from installed import LEASE, ON_ETCD, Namespace
 
 
+@pytest.mark.long
+def test_an_uninstall_lets_no_pod_go_while_a_node_is_cut_off(cluster, killcord, team):
+    team.pod("reachable", "n1")
+    team.wait_for_effects()
+    cluster.cut("n2")
+    try:
+        with pytest.raises(AssertionError):
+            killcord.helm("uninstall", "--timeout=60s")
+        assert "n2" in killcord.kubectl("logs", "-n", "killcord", "job/killcord-release")
+    finally:
+        cluster.heal("n2")
+    killcord("pause", team.scope)
+    with team.silent():
+        cluster.call("helm", "rollback", "killcord", "1", "-n", "killcord", "--wait")
+        killcord.settle()
+    killcord("resume", team.scope, "--yes")
+    team.wait_for_effects()
+
+
 @pytest.mark.parametrize("stops", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_an_uninstall_leaves_no_pod_frozen(killcord, namespace, stops):
     if stops:
@@ -40,6 +59,7 @@ def test_a_trial_keeps_its_ledger_on_a_volume(cluster, killcord):
     }
     team.create("PersistentVolume", "ledger", spec=volume)
     killcord.install()
+    killcord.helm("upgrade", "--dry-run=server")
     team.pod("work", "n2")
     team.wait_for_effects()
 

@@ -36,6 +36,7 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [killcord]
     verbs: [delete]
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
 {{- range list "Role" "ClusterRole" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
