@@ -108,7 +108,7 @@ def test_an_upgrade_that_would_strand_pods_is_refused(killcord, change):
     [[], [*ON_ETCD, "--set=etcd.prefix=/other"], ["--set=etcd.urls={http://127.0.0.1:2379}"]],
 )
 def test_an_upgrade_to_another_store_is_refused(killcord, options):
-    with pytest.raises(AssertionError, match="another store"):
+    with pytest.raises(AssertionError, match=r"another store.* -n killcord --cascade"):
         killcord.helm("upgrade", "--reset-values", *options)
 
 

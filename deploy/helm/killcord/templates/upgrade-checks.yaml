@@ -25,6 +25,6 @@
 {{- end }}
 {{- end }}
 {{- if not $isSame }}
-{{- fail "these values name another store, so every stop would be lost and every pod frozen; keep `etcd.prefix` and one of `etcd.urls`, as --reuse-values does. If the ledger has been moved there, first run: kubectl delete statefulset killcord --cascade=orphan" }}
+{{- fail (printf "these values name another store, so every stop would be lost and every pod frozen; keep `etcd.prefix` and one of `etcd.urls`, as --reuse-values does. If the ledger has been moved there, first run: kubectl delete statefulset killcord -n %s --cascade=orphan" $.Release.Namespace) }}
 {{- end }}
 {{- end }}
